@@ -1,0 +1,37 @@
+PYTHON ?= python3
+SGLANG ?= 1.0.1
+MODEL ?= distilbert/distilgpt2
+ARGS ?=
+
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+# The oldest generator we support, so that the stubs load on every supported runtime.
+STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
+
+.PHONY: install serve test lint stubs
+
+install: .venv/.sglang-$(SGLANG)
+
+serve: install
+	@folder=$$($(BIN)/python scripts/fetch_model.py $(MODEL)) && \
+	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest tests/unit tests/contract tests/e2e $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(STUBS) --check
+
+stubs: $(UV)
+	$(STUBS)
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+.venv/.sglang-$(SGLANG): pyproject.toml requirements/dev.txt scripts/make_env.py | $(UV)
+	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt
+	@rm -f .venv/.sglang-* && touch $@

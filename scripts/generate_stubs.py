@@ -1,0 +1,38 @@
+"""Compile proto/ into smg_grpc_servicer/proto/. With --check, fail if the result differs."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from grpc_tools import protoc
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGE = Path("smg/servicer/v1")
+TARGET = ROOT / "smg_grpc_servicer" / "proto"
+
+
+def compile_stubs() -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as out:
+        outputs = [f"--{kind}_out={out}" for kind in ("python", "pyi", "grpc_python")]
+        if protoc.main(["protoc", f"-I{ROOT / 'proto'}", *outputs, str(PACKAGE / "status.proto")]):
+            sys.exit("protoc failed")
+        # The Python package `smg` is the router's, so the stubs live in ours.
+        return {
+            path.name: path.read_text().replace(
+                "from smg.servicer.v1 import", "from smg_grpc_servicer.proto import"
+            )
+            for path in (out / PACKAGE).iterdir()
+        }
+
+
+def main() -> None:
+    for name, text in compile_stubs().items():
+        path = TARGET / name
+        if "--check" not in sys.argv:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
+            sys.exit(f"{path.relative_to(ROOT)} is stale: run `make stubs`")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `smg-servicer` command."""

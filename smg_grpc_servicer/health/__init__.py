@@ -1,0 +1,1 @@
+"""Evidence in, verdicts out. No I/O here, and the caller supplies the monotonic time."""

@@ -1,0 +1,1 @@
+"""The messages that our processes exchange, and the socket that carries them."""

@@ -1,0 +1,1 @@
+"""The request manager: ids, probes and control calls, over an engine interface."""

@@ -1,0 +1,1 @@
+"""Stubs of smg.servicer.v1.Status, made by `make stubs`."""

@@ -1,0 +1,137 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetWarmupStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetShmNamespaceRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ServerStatus(_message.Message):
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model")
+    INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VERDICTS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    instance_id: str
+    phase: str
+    phase_age_seconds: float
+    verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
+    ranks: _containers.RepeatedCompositeFieldContainer[Rank]
+    warmup: WarmupStatus
+    processes: _containers.RepeatedCompositeFieldContainer[Process]
+    model: str
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("service", "serving", "reason")
+    SERVICE_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    service: str
+    serving: bool
+    reason: str
+    def __init__(self, service: _Optional[str] = ..., serving: _Optional[bool] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("dp_rank", "state", "reason", "signal_age_seconds", "progress_age_seconds", "load")
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    dp_rank: int
+    state: str
+    reason: str
+    signal_age_seconds: float
+    progress_age_seconds: float
+    load: RankLoad
+    def __init__(self, dp_rank: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., signal_age_seconds: _Optional[float] = ..., progress_age_seconds: _Optional[float] = ..., load: _Optional[_Union[RankLoad, _Mapping]] = ...) -> None: ...
+
+class RankLoad(_message.Message):
+    __slots__ = ("running_requests", "waiting_requests", "token_usage", "age_seconds")
+    RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_USAGE_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    running_requests: int
+    waiting_requests: int
+    token_usage: float
+    age_seconds: float
+    def __init__(self, running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., token_usage: _Optional[float] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+
+class Process(_message.Message):
+    __slots__ = ("role", "name", "pid")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    name: str
+    pid: int
+    def __init__(self, role: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class WarmupStatus(_message.Message):
+    __slots__ = ("workers",)
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerWarmup]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerWarmup, _Mapping]]] = ...) -> None: ...
+
+class WorkerWarmup(_message.Message):
+    __slots__ = ("worker", "state", "queue_wait_seconds", "start_time_seconds", "duration_seconds", "steps_done", "steps_total", "error")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    START_TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    worker: int
+    state: str
+    queue_wait_seconds: float
+    start_time_seconds: float
+    duration_seconds: float
+    steps_done: int
+    steps_total: int
+    error: str
+    def __init__(self, worker: _Optional[int] = ..., state: _Optional[str] = ..., queue_wait_seconds: _Optional[float] = ..., start_time_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., steps_done: _Optional[int] = ..., steps_total: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class ShmNamespace(_message.Message):
+    __slots__ = ("pid_namespace", "pid", "args_segment", "shm_namespace_id", "size_bytes", "free_bytes", "segments_owned", "segments_swept")
+    PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ARGS_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    SHM_NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_OWNED_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_SWEPT_FIELD_NUMBER: _ClassVar[int]
+    pid_namespace: int
+    pid: int
+    args_segment: str
+    shm_namespace_id: str
+    size_bytes: int
+    free_bytes: int
+    segments_owned: int
+    segments_swept: int
+    def __init__(self, pid_namespace: _Optional[int] = ..., pid: _Optional[int] = ..., args_segment: _Optional[str] = ..., shm_namespace_id: _Optional[str] = ..., size_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., segments_owned: _Optional[int] = ..., segments_swept: _Optional[int] = ...) -> None: ...

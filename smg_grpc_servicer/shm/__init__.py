@@ -1,0 +1,1 @@
+"""What a server keeps in /dev/shm: names, ownership and the sweep."""

@@ -1,0 +1,1 @@
+"""The processes behind the serving port: RPC handlers, validation and warm-up."""

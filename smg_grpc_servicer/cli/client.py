@@ -1,0 +1,52 @@
+"""What the commands that call a server share."""
+
+import argparse
+import os
+from pathlib import Path
+
+import grpc
+
+from smg_grpc_servicer.errors import FatalError
+
+SERVING_ADDRESS = "127.0.0.1:30000"
+
+
+def health_address() -> str:
+    return f"127.0.0.1:{os.environ.get('SMG_SERVICER_HEALTH_PORT', '30002')}"
+
+
+def add_connection_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("SMG_SERVICER_API_KEY"),
+        help="for the serving port (default: $SMG_SERVICER_API_KEY)",
+    )
+    parser.add_argument("--ca-cert", metavar="FILE", help="use TLS, and trust this certificate")
+    parser.add_argument("--cert", metavar="FILE", help="our certificate, for mutual TLS")
+    parser.add_argument("--key", metavar="FILE", help="its private key")
+
+
+def open_channel(args: argparse.Namespace) -> grpc.Channel:
+    address = args.address.removeprefix("grpc://")
+    if address.isdigit():
+        address = f"127.0.0.1:{address}"
+    # A proxy variable meant for downloads would swallow a probe of this very machine.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
+    if not (args.ca_cert or args.cert):
+        return grpc.insecure_channel(address, options)
+    try:
+        files = [
+            Path(name).read_bytes() if name else None
+            for name in (args.ca_cert, args.key, args.cert)
+        ]
+    except OSError as error:
+        raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
+
+
+def metadata(args: argparse.Namespace) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {args.api_key.strip()}"),) if args.api_key else ()
+
+
+def call_failed(args: argparse.Namespace, error: grpc.RpcError) -> FatalError:
+    return FatalError(f"{args.address}: {error.code().name}: {error.details()}")

@@ -1,0 +1,41 @@
+"""Picks the command. Only that one is imported, so that `probe` starts fast."""
+
+import argparse
+import importlib
+import sys
+
+from smg_grpc_servicer import __version__
+from smg_grpc_servicer.errors import FatalError
+
+_COMMANDS = {
+    "serve": "start SGLang's schedulers and serve them over gRPC",
+    "generate": "stream a completion from a running server",
+    "status": "show a server's phase, verdicts, ranks and workers",
+    "probe": "exit 0 if a health service says SERVING, and 1 if not",
+    "attach": "add a worker to a running server",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="smg-servicer", description="A gRPC gateway in front of SGLang's schedulers."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(sys.argv[1:2]).command
+    command = importlib.import_module(f"smg_grpc_servicer.cli.{name}")
+    own_parser = argparse.ArgumentParser(
+        prog=f"smg-servicer {name}", description=_COMMANDS[name], allow_abbrev=False
+    )
+    try:
+        sys.exit(command.run(own_parser, sys.argv[2:]))
+    except FatalError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        sys.stdout = None
+        sys.exit(141)

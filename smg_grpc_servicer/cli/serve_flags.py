@@ -1,0 +1,108 @@
+"""The flags of `serve` that we act on. All others go to SGLang."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Flag(NamedTuple):
+    name: str
+    # None for a switch.
+    parse: Callable[[str], object] | None
+    help: str
+    aliases: tuple[str, ...] = ()
+    secret: bool = False
+
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def environment_variable(flag: Flag) -> str:
+    return f"SMG_SERVICER_{flag.name.upper()}"
+
+
+def _number(
+    kind: Callable[[str], float], low: float, high: float, what: str
+) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ValueError(f"must be {what}, not {text!r}")
+        return value
+
+    return parse
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
+        return text.lower()
+
+    return parse
+
+
+def _text(text: str) -> str:
+    # An unset shell variable must not turn a key check off.
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text
+
+
+def _key(text: str) -> str:
+    # Secrets often end in a newline, which no header can carry.
+    return _text(text).strip()
+
+
+def _counts(text: str) -> list[object]:
+    return [_count(word) for word in text.replace(",", " ").split()]
+
+
+_port = _number(int, 1, 65535, "a port from 1 to 65535")
+_count = _number(int, 1, 2**31 - 1, "a whole number of at least 1")
+_mebibytes = _number(int, 1, 2047, "a whole number of MiB from 1 to 2047")
+_timeout = _number(float, 0.1, 1e9, "a number of seconds of at least 0.1")
+_delay = _number(float, 0, 1e9, "a number of seconds of at least 0")
+
+OWN_FLAGS = (
+    Flag("metrics_port", _port, "HTTP /metrics (default: port + 1)", ("--smg-http-sidecar-port",)),
+    Flag("health_port", _port, "plaintext Health and Status (default: port + 2)"),
+    Flag("workers", _count, "processes behind the serving port", ("--tokenizer-worker-num",)),
+    Flag("stall_timeout", _timeout, "seconds without progress until readiness fails"),
+    Flag("hang_timeout", _timeout, "seconds without progress until liveness fails"),
+    Flag("control_timeout", _timeout, "the most seconds that a flush, profile or LoRA call gets"),
+    Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM"),
+    Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
+    Flag("warmup_timeout", _timeout, "seconds until a worker's warm-up fails"),
+    Flag("warmup_budget", _delay, "seconds after which no further engine shape is warmed"),
+    Flag("warmup_prompt_lengths", _counts, "prompt lengths to warm, as in 128,2048"),
+    Flag("warmup_batch_sizes", _counts, "batch sizes to warm, as in 4,64"),
+    Flag("max_inflight_requests", _count, "samples that one worker serves at once"),
+    Flag("max_message_mib", _mebibytes, "size of the largest request"),
+    Flag("max_output_mib", _mebibytes, "logprobs and hidden states that one request may gather"),
+    Flag("image_transport", _choice("auto", "inline"), "auto (/dev/shm where it can) or inline"),
+)
+
+# SGLang's flags that concern the front end.
+SHARED_FLAGS = (
+    Flag("host", _text, "address of all three ports"),
+    Flag("port", _port, "the serving port"),
+    Flag("node_rank", _number(int, 0, 2**31 - 1, "0 or more"), "above 0, this node follows node 0"),
+    Flag("log_level", _choice("debug", "info", "warning", "error", "critical"), "log level"),
+    Flag("enable_metrics", None, "add SGLang's own series to /metrics"),
+    Flag("skip_server_warmup", None, "turn ready without a warm-up"),
+    Flag("api_key", _key, "bearer token for every RPC but health", secret=True),
+    Flag("admin_api_key", _key, "bearer token for control RPCs and profile routes", secret=True),
+    Flag("ssl_certfile", _text, "certificate chain of the serving port"),
+    Flag("ssl_keyfile", _text, "its private key"),
+    Flag("ssl_keyfile_password", _text, "the key's password", secret=True),
+    Flag("ssl_ca_certs", _text, "require client certificates signed by these"),
+    Flag("enable_ssl_refresh", None, "reload the TLS files when they change"),
+)
+
+PARSED_ARGS_FLAG = Flag("engine_args_fd", _count, "")
+HIDDEN_FLAGS = (PARSED_ARGS_FLAG, Flag("engine", _text, ""))

@@ -1,0 +1,121 @@
+import argparse
+import json
+from collections.abc import Iterable
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from smg_grpc_servicer.cli import client
+from smg_grpc_servicer.proto.status_pb2 import (
+    GetStatusRequest,
+    Rank,
+    ServerStatus,
+    WatchStatusRequest,
+)
+from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
+
+_COLOURS = {
+    **dict.fromkeys(("serving", "SERVING", "idle", "busy", "done"), "green"),
+    **dict.fromkeys(("failed", "NOT_SERVING", "stalled", "hung", "dead"), "red"),
+}
+
+
+def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument(
+        "address", nargs="?", default=client.health_address(), help="default: %(default)s"
+    )
+    parser.add_argument("--watch", action="store_true", help="keep it up to date")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON per status")
+    client.add_connection_flags(parser)
+    args = parser.parse_args(argv)
+    try:
+        with client.open_channel(args) as channel:
+            stub, metadata = StatusStub(channel), client.metadata(args)
+            # With a deadline also under --watch: a frozen server would leave the screen empty.
+            status = stub.GetStatus(GetStatusRequest(), timeout=5, metadata=metadata)
+            statuses = (
+                stub.WatchStatus(WatchStatusRequest(), metadata=metadata)
+                if args.watch
+                else [status]
+            )
+            _show(statuses, as_json=args.json, live=args.watch)
+    except grpc.RpcError as error:
+        raise client.call_failed(args, error) from None
+    return 0
+
+
+def _show(statuses: Iterable[ServerStatus], *, as_json: bool, live: bool) -> None:
+    console = Console()
+    if live and console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False) as screen:
+            for status in statuses:
+                screen.update(render(status), refresh=True)
+        return
+    for status in statuses:
+        if as_json:
+            fields = MessageToDict(
+                status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+            )
+            print(json.dumps(fields), flush=True)
+        else:
+            console.print(render(status))
+
+
+def render(status: ServerStatus) -> Group:
+    heading = Text.assemble(
+        (f"{status.model}  " if status.model else "", "bold"),
+        _coloured(status.phase),
+        f" for {status.phase_age_seconds:.0f} s  (instance {status.instance_id})",
+    )
+    verdicts = [
+        (v.service or '""', _coloured("SERVING" if v.serving else "NOT_SERVING"), v.reason)
+        for v in status.verdicts
+    ]
+    workers = [
+        (
+            *(w.worker, _coloured(w.state), f"{w.steps_done}/{w.steps_total}"),
+            *(f"{w.queue_wait_seconds:.1f} s", f"{w.duration_seconds:.1f} s", w.error),
+        )
+        for w in status.warmup.workers
+    ]
+    tables = (
+        _table("Service,Verdict,Reason", verdicts),
+        _table(
+            "Rank,State,Signal,Progress,Running,Waiting,KV,Reason", map(_rank_row, status.ranks)
+        ),
+        _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
+    )
+    return Group(heading, *(table for table in tables if table.row_count))
+
+
+def _rank_row(rank: Rank) -> tuple[object, ...]:
+    load: tuple[object, ...] = ("-", "-", "-")
+    if rank.HasField("load"):
+        load = (
+            rank.load.running_requests,
+            rank.load.waiting_requests,
+            f"{rank.load.token_usage:.0%}",
+        )
+    ages = (f"{rank.signal_age_seconds:.1f} s", f"{rank.progress_age_seconds:.1f} s")
+    return (rank.dp_rank, _coloured(rank.state), *ages, *load, rank.reason)
+
+
+def _table(headers: str, rows: Iterable[tuple[object, ...]]) -> Table:
+    table = Table(box=box.ROUNDED)
+    *fixed, prose = headers.split(",")
+    for header in fixed:
+        table.add_column(header, no_wrap=True)
+    table.add_column(prose, overflow="fold")
+    for row in rows:
+        # As Text, so that brackets in an error are not read as markup.
+        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    return table
+
+
+def _coloured(word: str) -> Text:
+    return Text(word, _COLOURS.get(word, "yellow"))

@@ -1,0 +1,43 @@
+"""Errors that say whose fault it is."""
+
+from typing import Literal
+
+# Names of grpc.StatusCode members. They are strings so that they can cross our sockets.
+Code = Literal[
+    "CANCELLED",
+    "DATA_LOSS",
+    "DEADLINE_EXCEEDED",
+    "FAILED_PRECONDITION",
+    "INTERNAL",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "UNAUTHENTICATED",
+    "UNAVAILABLE",
+    "UNIMPLEMENTED",
+]
+
+
+class FatalError(Exception):
+    """A process cannot start or go on. The message is the one line that the operator reads."""
+
+
+class RequestError(Exception):
+    """One call ends with this gRPC status; nothing else is affected."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code: Code = code
+        self.message = message
+
+
+def invalid(message: str) -> RequestError:
+    return RequestError("INVALID_ARGUMENT", message)
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, FatalError | RequestError):
+        return text
+    return f"{type(error).__name__}: {text}"

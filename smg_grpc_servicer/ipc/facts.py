@@ -1,0 +1,59 @@
+"""What is true of a loaded engine. Workers validate and answer from this alone."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from smg_grpc_servicer.ipc.work import Tensor
+
+
+class SampleImage(msgspec.Struct):
+    """A small image as the model's own processor prepares it."""
+
+    input_ids: list[int]
+    pixels: Tensor
+    extras: dict[str, Tensor]
+    # Offset and length of its placeholder tokens.
+    span: tuple[int, int]
+
+
+class Vision(msgspec.Struct, kw_only=True):
+    # Whether the schedulers can open segments in this machine's /dev/shm.
+    shared_memory: bool
+    image_token_id: int | None = None
+    sample: SampleImage | None = None
+    # For models that take a grid of patches: the side of the square that becomes one token.
+    merge_size: int | None = None
+    # Whether every image has the sample's shape and token count.
+    fixed_size: bool = False
+
+
+class EngineFacts(msgspec.Struct, kw_only=True):
+    sglang_version: str
+    device: str
+    dp_size: int
+    is_generation: bool
+    vocab_size: int
+    context_length: int
+    max_input_tokens: int
+    max_total_tokens: int
+    # The most requests that can be sent at once without a refusal.
+    max_batch: int | None = None
+    type_vocab_size: int = 0
+    disaggregation: Literal["null", "prefill", "decode"] = "null"
+    needs_bootstrap: bool = False
+    vision: Vision | None = None
+
+    has_tokenizer: bool = True
+    has_grammar: bool = True
+    truncates_input: bool = False
+    returns_hidden_states: bool = False
+    runs_logit_processors: bool = False
+    has_lora: bool = False
+    traces: bool = False
+    tokenizer_dir: str | None = None
+
+    # Further fields of GetModelInfoResponse, by name.
+    model_info: dict[str, Any] = {}
+    # For GetServerInfo; already free of secrets.
+    server_args: dict[str, Any] = {}

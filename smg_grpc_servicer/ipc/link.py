@@ -1,0 +1,77 @@
+"""Typed messages over a Unix stream socket: a 4-byte length, then MessagePack.
+
+A stream socket tells each end at once when the other dies, which is how a dead worker's
+requests are aborted and how a worker learns that its server is gone.
+"""
+
+import asyncio
+import struct
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    payload = _encode(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Link(asyncio.Protocol):
+    def __init__(
+        self,
+        incoming: Any,
+        on_message: "Callable[[Link, Any], None]",
+        on_close: "Callable[[Link], None]",
+    ) -> None:
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
+        self._on_message = on_message
+        self._on_close = on_close
+        self._received = bytearray()
+        self._transport: asyncio.Transport | None = None
+
+    def send(self, message: msgspec.Struct) -> None:
+        """Never blocks. A message for a closed link is dropped."""
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def send_unless_backed_up(self, message: msgspec.Struct) -> None:
+        """For messages that the next one replaces, so that a frozen peer costs no memory."""
+        if self._transport is not None and not self._transport.get_write_buffer_size():
+            self.send(message)
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self._on_close(self)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        start = 0
+        while len(received) - start >= _LENGTH.size:
+            body = start + _LENGTH.size
+            end = body + _LENGTH.unpack_from(received, start)[0]
+            if end > len(received):
+                break
+            self._on_message(self, self._decode(received[body:end]))
+            start = end
+        del received[:start]
+
+
+async def connect(path: str, link: Link) -> Link:
+    await asyncio.get_running_loop().create_unix_connection(lambda: link, path)
+    return link
+
+
+async def listen(path: str, make_link: Callable[[], Link]) -> asyncio.AbstractServer:
+    return await asyncio.get_running_loop().create_unix_server(make_link, path)

@@ -1,0 +1,114 @@
+"""Inference, as it passes between a worker and the request manager."""
+
+from typing import Any
+
+import msgspec
+
+from smg_grpc_servicer.errors import Code, RequestError
+
+
+class Tensor(msgspec.Struct):
+    dtype: str
+    shape: list[int]
+    data: bytes
+
+
+class Images(msgspec.Struct, kw_only=True):
+    pixels: Tensor
+    extras: dict[str, Tensor]
+    # Offset and length of each image's placeholder tokens.
+    spans: list[tuple[int, int]]
+    token_id: int | None
+    # Of every tensor, so that the prefix cache tells images apart without reading them.
+    digest: int = 0
+    # One name in /dev/shm for each sample, in place of `pixels.data`.
+    segments: list[str] = []
+
+
+class Bootstrap(msgspec.Struct):
+    host: str
+    port: int | None
+    room: int
+
+
+class Work(msgspec.Struct, kw_only=True, omit_defaults=True, tag=True):
+    # The worker's number for the first sample; the others follow it.
+    key: int = 0
+    samples: int = 1
+    caller_id: str = ""
+    input_ids: list[int]
+    images: Images | None = None
+    dp_rank: int | None = None
+    lora_id: str | None = None
+    trace_headers: dict[str, str] | None = None
+    is_warmup: bool = False
+
+
+class Generate(Work, kw_only=True):
+    # Keyword arguments of SGLang's SamplingParams.
+    sampling: dict[str, Any]
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: int = 0
+    token_ids_logprob: list[int] | None = None
+    return_hidden_states: bool = False
+    require_reasoning: bool = False
+    logit_processor: str | None = None
+    bootstrap: Bootstrap | None = None
+
+
+class Embed(Work, kw_only=True):
+    token_type_ids: list[int] | None = None
+    # A cross-encoder's query and document, in place of `input_ids`.
+    text_pair: tuple[str, str] | None = None
+
+
+class Cancel(msgspec.Struct, tag=True):
+    keys: list[int]
+
+
+# The values and the token ids of several candidates, at each position.
+Candidates = tuple[list[list[float] | None], list[list[int] | None]]
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    values: list[float | None]
+    token_ids: list[int]
+    top: Candidates
+    requested: Candidates = ([], [])
+
+
+class Finish(msgspec.Struct, omit_defaults=True):
+    reason: str
+    matched: int | str | None = None
+    # Set when the request failed.
+    code: Code | None = None
+    message: str = ""
+    embedding: list[float] = []
+    hidden_states: list[list[float]] = []
+    spec_accepted_tokens: int = 0
+    spec_draft_tokens: int = 0
+
+
+class Detail(msgspec.Struct, omit_defaults=True):
+    """What few rows carry: counts on the first and last, logprobs when asked for."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    input_logprobs: Logprobs | None = None
+    output_logprobs: Logprobs | None = None
+    finish: Finish | None = None
+
+    @classmethod
+    def of_error(cls, error: RequestError) -> "Detail":
+        return cls(finish=Finish("abort", code=error.code, message=error.message))
+
+
+# A sample's key and its new tokens.
+Row = tuple[int, list[int], Detail | None]
+
+
+class Rows(msgspec.Struct, tag=True):
+    rows: list[Row]

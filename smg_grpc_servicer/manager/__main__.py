@@ -1,0 +1,77 @@
+"""The request manager's process. Its one argument is the supervisor's pid."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from typing import Any
+
+import uvloop
+
+from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.link import Link, connect, listen
+from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor
+from smg_grpc_servicer.logs import configure_logging
+from smg_grpc_servicer.manager.engine import Engine, Launcher
+from smg_grpc_servicer.manager.manager import RequestManager
+from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.shm import args_segment
+
+logger = logging.getLogger(__package__)
+
+
+async def serve(instance: Instance, engine: Engine) -> None:
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[None] = loop.create_future()
+
+    def end(_: object = None, context: dict[str, Any] | None = None) -> None:
+        if ended.done():
+            return
+        if context is None:
+            ended.set_result(None)
+        else:
+            ended.set_exception(context.get("exception") or RuntimeError(context["message"]))
+
+    # Output that a failed callback dropped would leave streams waiting on a healthy server.
+    loop.set_exception_handler(end)
+    manager = RequestManager(engine, instance.settings)
+    engine.start(manager)
+    await listen(instance.manager_socket, manager.accept)
+    # Stop is all that the supervisor says here.
+    link = Link(FromSupervisor, lambda link, stop: engine.shut_down(), end)
+    supervisor = await connect(instance.supervisor_socket, link)
+    supervisor.send(manager.step())
+    supervisor.send(EngineLoaded(engine.facts))
+    # Or each full collection walks all of SGLang's and torch's objects while tokens wait.
+    gc.freeze()
+
+    def report() -> None:
+        supervisor.send_unless_backed_up(manager.step())
+        loop.call_later(instance.settings.tick, report)
+
+    report()
+    await ended
+
+
+def main() -> None:
+    instance = args_segment.read(int(sys.argv[1]))
+    configure_logging("manager", instance.settings.log_level)
+    try:
+        launch: Launcher = pkgutil.resolve_name(instance.settings.engine)
+        uvloop.run(serve(instance, launch(instance)))
+    except Exception as error:
+        if not isinstance(error, FatalError):
+            logger.exception("unexpected error")
+        with contextlib.suppress(OSError):
+            notify(instance, Failure(one_line(error)))
+    # The schedulers are in our process group, and an ordinary exit would wait for them.
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

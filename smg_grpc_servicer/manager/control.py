@@ -1,0 +1,104 @@
+"""Control calls: sent to every rank, answered by every rank, each with a budget of its own."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc import calls
+from smg_grpc_servicer.ipc.calls import Control, Result
+from smg_grpc_servicer.manager.engine import Engine
+from smg_grpc_servicer.manager.ranks import Ranks
+
+# Seconds for which a call may block a rank.
+_BUDGETS: dict[type[Control], float] = {
+    calls.FlushCache: 60.0,
+    calls.LoadAdapter: 300.0,
+    calls.UnloadAdapter: 300.0,
+    calls.StartProfile: 600.0,
+    calls.StopProfile: 600.0,
+}
+
+
+@dataclass
+class _Gathering:
+    replies: list[Result] = field(default_factory=list)
+    complete: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ControlCalls:
+    def __init__(self, engine: Engine, ranks: Ranks, longest_budget: float) -> None:
+        self._engine = engine
+        self._ranks = ranks
+        self._longest_budget = longest_budget
+        self._call_numbers = itertools.count()
+        self._gatherings: dict[str | None, _Gathering] = {}
+        self._turn = asyncio.Lock()
+        self._running: set[asyncio.Task[Result]] = set()
+
+    def budget(self, operation: Control) -> float:
+        return min(_BUDGETS[type(operation)], self._longest_budget)
+
+    async def run(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
+        """Run `steps` once earlier calls have ended.
+
+        The caller waits no longer than the budget. A call that has begun goes on without its
+        caller, since its late replies still change what the schedulers hold.
+        """
+        patience = self.budget(operation)
+        if isinstance(operation, calls.FlushCache):
+            patience += operation.timeout
+        try:
+            async with asyncio.timeout(patience):
+                await self._turn.acquire()
+                task = asyncio.ensure_future(steps())
+                self._running.add(task)
+                task.add_done_callback(self._end_turn)
+                return await asyncio.shield(task)
+        except TimeoutError:
+            raise RequestError(
+                "DEADLINE_EXCEEDED",
+                f"{type(operation).__name__} did not finish on every rank within {patience:g} s",
+            ) from None
+
+    async def broadcast(self, operation: Control) -> Result:
+        return self.combine(await self.gather(operation))
+
+    async def gather(self, operation: Control) -> list[Result]:
+        """Every rank's reply. Call it from the `steps` of `run`."""
+        call_id = f"control-{next(self._call_numbers)}"
+        gathering = self._gatherings[call_id] = _Gathering()
+        for tracker in self._ranks.trackers:
+            tracker.maintenance_began(
+                type(operation).__name__, self.budget(operation), time.monotonic()
+            )
+        try:
+            self._engine.control(call_id, operation)
+            await gathering.complete.wait()
+        finally:
+            del self._gatherings[call_id]
+            # Replies name no rank, so all ranks leave maintenance together.
+            for tracker in self._ranks.trackers:
+                tracker.maintenance_ended(time.monotonic())
+        return gathering.replies
+
+    @staticmethod
+    def combine(replies: list[Result]) -> Result:
+        failed = [reply for reply in replies if not reply.success]
+        messages = dict.fromkeys(reply.message for reply in failed or replies)
+        message = "; ".join(filter(None, messages))
+        if 0 < len(failed) < len(replies):
+            message = f"failed on {len(failed)} of {len(replies)} ranks: {message}"
+        return Result(success=not failed, message=message)
+
+    def on_reply(self, call_id: str | None, reply: Result) -> None:
+        if gathering := self._gatherings.get(call_id):
+            gathering.replies.append(reply)
+            if len(gathering.replies) == len(self._ranks.trackers):
+                gathering.complete.set()
+
+    def _end_turn(self, task: asyncio.Task[Result]) -> None:
+        self._running.discard(task)
+        self._turn.release()

@@ -1,0 +1,138 @@
+"""Joins the workers' sockets to the engine, and passes what the engine does on as evidence."""
+
+import asyncio
+import logging
+import time
+
+from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.ipc import calls
+from smg_grpc_servicer.ipc.calls import Call, Identify, Operation, Reply, Result, ToManager
+from smg_grpc_servicer.ipc.link import Link
+from smg_grpc_servicer.ipc.reports import EngineReport
+from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Generate
+from smg_grpc_servicer.manager.adapters import Adapters
+from smg_grpc_servicer.manager.control import ControlCalls
+from smg_grpc_servicer.manager.engine import PROBE_PREFIX, Engine, EngineRow
+from smg_grpc_servicer.manager.kv_history import KvHistory
+from smg_grpc_servicer.manager.ranks import Ranks
+from smg_grpc_servicer.manager.requests import Client, RequestTable
+from smg_grpc_servicer.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class RequestManager:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine = engine
+        self._settings = settings
+        # A follower node has schedulers, but hears nothing from them.
+        rank_count = 0 if settings.is_follower else engine.facts.dp_size
+        self._ranks = Ranks(engine, rank_count, settings.stall_timeout, time.monotonic())
+        self._table = RequestTable(engine)
+        self._control = ControlCalls(engine, self._ranks, settings.control_timeout)
+        self._adapters = Adapters(engine.preloaded_adapters, self._control, self._table)
+        self._kv_history = KvHistory()
+        self._clients: dict[Link, Client] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+
+    def accept(self) -> Link:
+        link = Link(ToManager, self._on_message, self._on_close)
+        self._clients[link] = Client(link)
+        return link
+
+    def step(self) -> EngineReport:
+        now = time.monotonic()
+        self._ranks.step(now)
+        evidence = [tracker.evidence for tracker in self._ranks.trackers]
+        return EngineReport(now, evidence, len(self._table))
+
+    def on_rows(self, dp_rank: int | None, rows: list[EngineRow]) -> None:
+        unowned = self._table.deliver(rows)
+        now = time.monotonic()
+        if tracker := self._ranks.tracker(dp_rank):
+            if any(_is_work(*row) for row in rows):
+                tracker.saw_work(now)
+            else:
+                tracker.saw_signal(now)
+        for rid, finish in unowned:
+            if rid.startswith(PROBE_PREFIX):
+                self._ranks.on_probe_finished(rid, finish, now)
+
+    def on_health_signal(self, rid: str | None, echo: str | None) -> None:
+        self._ranks.on_health_signal(rid, echo, time.monotonic())
+
+    def on_control_reply(self, call_id: str | None, result: Result) -> None:
+        self._control.on_reply(call_id, result)
+
+    def on_kv_events(self, dp_rank: int, sequence: int, payload: bytes) -> None:
+        self._kv_history.append(dp_rank, sequence, payload)
+
+    def _on_message(self, link: Link, message: Generate | Embed | Cancel | Call | Identify) -> None:
+        client = self._clients[link]
+        match message:
+            case Generate() | Embed() if message.lora_id and message.lora_id not in self._adapters:
+                self._table.refuse(client, message, invalid("lora_id names no loaded adapter"))
+            case Generate() | Embed():
+                self._table.submit(client, message)
+            case Cancel():
+                self._table.cancel(client, message.keys)
+            case Identify():
+                client.segment_prefix = message.segment_prefix
+            case Call():
+                task = asyncio.create_task(self._answer(link, message))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
+
+    def _on_close(self, link: Link) -> None:
+        self._table.drop_client(self._clients.pop(link))
+
+    async def _answer(self, link: Link, call: Call) -> None:
+        try:
+            result = await self._perform(call.operation)
+        except RequestError as error:
+            result = Result(code=error.code, message=error.message)
+        except Exception as error:
+            # Or the caller would wait for ever.
+            logger.exception("%s failed", type(call.operation).__name__)
+            result = Result(code="INTERNAL", message=one_line(error))
+        link.send(Reply(call.id, result))
+
+    async def _perform(self, operation: Operation) -> Result:
+        control = self._control
+        match operation:
+            case calls.Abort():
+                ended = self._table.abort_caller_id(operation.caller_id)
+                return Result(message=f"aborted {ended} live samples")
+            case calls.FlushCache():
+                return await control.run(operation, lambda: self._flush(operation))
+            case calls.StartProfile() | calls.StopProfile():
+                return await control.run(operation, lambda: control.broadcast(operation))
+            case calls.LoadAdapter():
+                return await control.run(operation, lambda: self._adapters.load(operation))
+            case calls.UnloadAdapter():
+                return await control.run(operation, lambda: self._adapters.unload(operation))
+            case calls.ListAdapters():
+                return self._adapters.listing()
+            case calls.SeekKvEvents():
+                if not self._engine.publishes_kv_events:
+                    raise RequestError("UNIMPLEMENTED", "KV events need --kv-events-config")
+                return self._kv_history.seek(operation.last_sequence)
+            case calls.ReadKvEvents():
+                return await self._kv_history.read(operation.position)
+
+    async def _flush(self, flush: calls.FlushCache) -> Result:
+        if not len(self._table):
+            # Only a probe or an aborted request can be in the way, so wait those out.
+            flush = calls.FlushCache(max(flush.timeout, self._settings.stall_timeout))
+        result = await self._control.broadcast(flush)
+        if not result.success and not result.message:
+            result.message = "the cache is in use: requests are in flight"
+        return result
+
+
+def _is_work(rid: str, tokens: list[int], detail: Detail | None) -> bool:
+    if rid.startswith(PROBE_PREFIX):
+        return False
+    if detail is None or detail.finish is None:
+        return bool(tokens)
+    return detail.finish.reason != "abort"

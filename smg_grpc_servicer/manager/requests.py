@@ -1,0 +1,157 @@
+"""The table of live requests: whose each one is, and where its output goes."""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from smg_grpc_servicer.errors import RequestError, one_line
+from smg_grpc_servicer.ipc.link import Link
+from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows
+from smg_grpc_servicer.manager.engine import CLIENT_PREFIX, WARMUP_PREFIX, Engine, EngineRow
+from smg_grpc_servicer.shm.images import remove_segments
+from smg_grpc_servicer.shm.names import SHM_DIR
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    """A connected worker."""
+
+    link: Link
+    segment_prefix: str = ""
+    rids: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Route:
+    client: Client
+    key: int
+    caller_id: str
+
+
+@dataclass(slots=True)
+class _Hold:
+    """What a scheduler may go on using after an abort, until it says that the request ended."""
+
+    segment: str | None
+    lora_id: str | None
+
+
+class RequestTable:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._numbers = itertools.count()
+        self._routes: dict[str, _Route] = {}
+        self._by_caller_id: dict[str, set[str]] = {}
+        self._holds: dict[str, _Hold] = {}
+        self._adapter_users: Counter[str] = Counter()
+        self._adapter_released = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._routes)
+
+    def submit(self, client: Client, work: Generate | Embed) -> None:
+        for sample in range(work.samples):
+            # SGLang aborts by prefix, so every id has the same width.
+            rid = f"{WARMUP_PREFIX if work.is_warmup else CLIENT_PREFIX}{next(self._numbers):016x}"
+            try:
+                self._engine.submit(rid, work, sample)
+            except RequestError as error:
+                self.refuse(client, work, error, sample)
+                return
+            except Exception as error:
+                # A request that trips SGLang's own code must not end everyone else's.
+                logger.exception("could not hand a request to the engine")
+                self.refuse(client, work, RequestError("INTERNAL", one_line(error)), sample)
+                return
+            self._add(rid, client, work, sample)
+
+    def refuse(
+        self, client: Client, work: Generate | Embed, error: RequestError, sample: int = 0
+    ) -> None:
+        """End the samples from `sample` on, which no scheduler has seen."""
+        if work.images:
+            remove_segments(work.images.segments[sample:])
+        client.link.send(Rows([(work.key + sample, [], Detail.of_error(error))]))
+
+    def deliver(self, rows: list[EngineRow]) -> list[tuple[str, Finish]]:
+        """Send each worker its rows in one frame. Return the endings that have no owner."""
+        routes = self._routes
+        frames: dict[Client, list[Row]] = {}
+        unowned = []
+        for rid, tokens, detail in rows:
+            route = routes.get(rid)
+            if route is not None:
+                frame = frames.get(route.client)
+                if frame is None:
+                    frame = frames[route.client] = []
+                frame.append((route.key, tokens, detail))
+            if detail is not None and detail.finish is not None:
+                self._release_hold(rid)
+                if route is None:
+                    unowned.append((rid, detail.finish))
+                else:
+                    self._remove(rid)
+        for client, frame in frames.items():
+            client.link.send(Rows(frame))
+        return unowned
+
+    def cancel(self, client: Client, keys: Iterable[int]) -> None:
+        for key in keys:
+            if rid := client.rids.get(key):
+                self._abort(rid)
+
+    def abort_caller_id(self, caller_id: str) -> int:
+        """End every request with exactly this id, now, even if its scheduler is frozen."""
+        rids = list(self._by_caller_id.get(caller_id, ()))
+        for rid in rids:
+            route = self._abort(rid)
+            route.client.link.send(Rows([(route.key, [], Detail(finish=Finish("abort")))]))
+        return len(rids)
+
+    def drop_client(self, client: Client) -> None:
+        self.cancel(client, list(client.rids))
+        if client.segment_prefix:
+            written = {path.name for path in SHM_DIR.glob(f"{client.segment_prefix}*")}
+            remove_segments(written - {hold.segment for hold in self._holds.values()})
+
+    async def adapter_unused(self, lora_id: str) -> None:
+        while self._adapter_users[lora_id]:
+            self._adapter_released.clear()
+            await self._adapter_released.wait()
+
+    def _add(self, rid: str, client: Client, work: Generate | Embed, sample: int) -> None:
+        self._routes[rid] = _Route(client, work.key + sample, work.caller_id)
+        client.rids[work.key + sample] = rid
+        self._by_caller_id.setdefault(work.caller_id, set()).add(rid)
+        segment = work.images.segments[sample] if work.images and work.images.segments else None
+        if segment or work.lora_id:
+            self._holds[rid] = _Hold(segment, work.lora_id)
+        if work.lora_id:
+            self._adapter_users[work.lora_id] += 1
+
+    def _abort(self, rid: str) -> _Route:
+        self._engine.abort(rid)
+        return self._remove(rid)
+
+    def _remove(self, rid: str) -> _Route:
+        route = self._routes.pop(rid)
+        del route.client.rids[route.key]
+        namesakes = self._by_caller_id[route.caller_id]
+        namesakes.remove(rid)
+        if not namesakes:
+            del self._by_caller_id[route.caller_id]
+        self._engine.forget(rid)
+        return route
+
+    def _release_hold(self, rid: str) -> None:
+        hold = self._holds.pop(rid, None)
+        if hold is not None and hold.segment:
+            remove_segments([hold.segment])
+        if hold is not None and hold.lora_id:
+            self._adapter_users -= Counter([hold.lora_id])
+            self._adapter_released.set()

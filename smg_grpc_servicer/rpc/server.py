@@ -1,0 +1,95 @@
+"""Builds a gRPC server from plain service objects.
+
+A service has a `DESCRIPTOR` and a coroutine for each of its methods. A unary one returns its
+response; a streaming one writes serialized responses. Either may raise RequestError.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+from grpc_reflection.v1alpha import reflection
+
+from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.rpc.health_service import Context
+
+logger = logging.getLogger(__name__)
+
+# Called with a method's name and the name of the status that a call of it ended with.
+CountCall = Callable[[str, str], None]
+
+_OPTIONS = (
+    # The router pings every 30 s, also on an idle connection. gRPC's default answer is GOAWAY.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # By default gRPC cancels calls at random once 1,000 wait for Python to pick them up.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+    ("grpc.enable_channelz", 0),
+)
+# The status travels in HTTP/2 trailers, which clients limit to a few KiB.
+_LONGEST_DETAILS = 1000
+
+
+def build_server(
+    services: Sequence[Any],
+    options: Sequence[tuple[str, int]],
+    count: Callable[[Any], CountCall | None] = lambda service: None,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> grpc.aio.Server:
+    server = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=interceptors)
+    for service in services:
+        handlers = {
+            method.name: _handler(method, getattr(service, method.name), count(service))
+            for method in service.DESCRIPTOR.methods
+        }
+        generic = grpc.method_handlers_generic_handler(service.DESCRIPTOR.full_name, handlers)
+        server.add_generic_rpc_handlers([generic])
+    names = [service.DESCRIPTOR.full_name for service in services]
+    reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
+    return server
+
+
+def _handler(
+    method: Any, answer: Callable[[Any, Context], Awaitable[Any]], count: CountCall | None
+) -> "grpc.RpcMethodHandler[bytes, bytes | None]":
+    name = method.name
+    parse = GetMessageClass(method.input_type).FromString
+
+    async def handle(payload: bytes, context: Context) -> bytes | None:
+        code = "OK"
+        try:
+            try:
+                request = parse(payload)
+            except DecodeError:
+                raise invalid(f"the request is not a valid {method.input_type.name}") from None
+            response = await answer(request, context)
+            return None if response is None else response.SerializeToString()
+        except (asyncio.CancelledError, grpc.aio.InternalError):
+            # The second is how a write fails when the client has gone.
+            code = "DEADLINE_EXCEEDED" if _is_past_deadline(context) else "CANCELLED"
+            raise asyncio.CancelledError from None
+        except RequestError as error:
+            code, details = error.code, error.message
+        except Exception as error:
+            logger.exception("%s failed", name)
+            code, details = "INTERNAL", one_line(error)
+        finally:
+            if count is not None:
+                count(name, code)
+        return await context.abort(grpc.StatusCode[code], details[:_LONGEST_DETAILS])
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(handle)
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _is_past_deadline(context: Context) -> bool:
+    remaining = context.time_remaining()
+    # The client's own timer usually fires first, and its cancellation arrives just early.
+    return remaining is not None and remaining < 0.05

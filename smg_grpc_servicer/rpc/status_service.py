@@ -1,0 +1,31 @@
+"""smg.servicer.v1.Status."""
+
+from collections.abc import Callable
+
+from smg_grpc_servicer.proto import status_pb2
+from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace, WarmupStatus
+from smg_grpc_servicer.rpc.board import Board
+from smg_grpc_servicer.rpc.health_service import Context
+
+
+class StatusService:
+    DESCRIPTOR = status_pb2.DESCRIPTOR.services_by_name["Status"]
+
+    def __init__(self, board: Board, describe_shm: Callable[[], ShmNamespace]) -> None:
+        self._board = board
+        self._describe_shm = describe_shm
+
+    async def GetStatus(self, request: object, context: Context) -> ServerStatus:
+        return self._board.status()
+
+    async def WatchStatus(self, request: object, context: Context) -> None:
+        watch = self._board.watch()
+        while True:
+            await context.write(self._board.status().SerializeToString())
+            await watch.changed()
+
+    async def GetWarmupStatus(self, request: object, context: Context) -> WarmupStatus:
+        return self._board.status().warmup
+
+    async def GetShmNamespace(self, request: object, context: Context) -> ShmNamespace:
+        return self._describe_shm()

@@ -1,0 +1,59 @@
+"""What a server was asked to do. The supervisor shares one copy with all of its processes."""
+
+import msgspec
+
+
+class Settings(msgspec.Struct, kw_only=True, frozen=True):
+    host: str = "127.0.0.1"
+    port: int = 30000
+    metrics_port: int = 30001
+    health_port: int = 30002
+    workers: int = 1
+    node_rank: int = 0
+    log_level: str = "info"
+    enable_metrics: bool = False
+
+    stall_timeout: float = 10.0
+    hang_timeout: float = 180.0
+    control_timeout: float = 600.0
+    drain_delay: float = 0.0
+    drain_timeout: float = 60.0
+
+    skip_server_warmup: bool = False
+    warmup_timeout: float = 600.0
+    warmup_budget: float = 60.0
+    warmup_prompt_lengths: list[int] | None = None
+    warmup_batch_sizes: list[int] | None = None
+
+    max_inflight_requests: int = 8192
+    max_message_mib: int = 256
+    max_output_mib: int = 64
+    image_transport: str = "auto"
+
+    api_key: str | None = None
+    admin_api_key: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_keyfile_password: str | None = None
+    enable_ssl_refresh: bool = False
+
+    # "module:function" of the launcher behind the engine interface. Tests put a double here.
+    engine: str = "smg_grpc_servicer.sglang.launch:launch"
+    # What is left of the command line and of the --config file, for SGLang to parse.
+    engine_argv: list[str] = []
+    engine_config: dict[str, object] = {}
+    # Set when SGLang parsed the command line: an inherited descriptor that holds its result.
+    engine_args_fd: int | None = None
+
+    @property
+    def tick(self) -> float:
+        """Seconds between two reports, or two verdicts."""
+        return min(0.25, self.stall_timeout / 10)
+
+    @property
+    def is_follower(self) -> bool:
+        return self.node_rank > 0
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

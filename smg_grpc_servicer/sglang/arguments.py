@@ -1,0 +1,68 @@
+"""Lets SGLang parse the flags that are its own."""
+
+import contextlib
+import io
+import os
+import pickle
+import tempfile
+from typing import Any
+
+import yaml
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.sglang.versions import Sglang
+
+# We act on these, so SGLang sees one only if it was abbreviated, which we do not recognize.
+_OURS_TO_ENFORCE = (
+    *("api_key", "admin_api_key", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs"),
+    *("ssl_keyfile_password", "enable_ssl_refresh", "skip_server_warmup"),
+)
+
+
+def given_flags(settings: Settings) -> set[str]:
+    on_command_line = {word.partition("=")[0] for word in settings.engine_argv}
+    return on_command_line | {f"--{key}" for key in settings.engine_config}
+
+
+def load_parsed_args(fd: int) -> Any:
+    """The ServerArgs that `serve_grpc` left, in this same process tree, for us."""
+    with os.fdopen(fd, "rb") as file:
+        file.seek(0)
+        return pickle.load(file)
+
+
+def parse_args(sgl: Sglang, instance: Instance, defaults: list[str]) -> Any:
+    settings = instance.settings
+    argv = [*defaults, "--host", settings.host, "--port", str(settings.port)]
+    argv += ["--node-rank", str(settings.node_rank), "--log-level", settings.log_level]
+    argv += ["--enable-metrics"] if settings.enable_metrics else []
+    argv += settings.engine_argv
+    complaints = io.StringIO()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=instance.runtime_dir) as config:
+        if settings.engine_config:
+            yaml.safe_dump(settings.engine_config, config)
+            config.flush()
+            argv += ["--config", config.name]
+        try:
+            with contextlib.redirect_stderr(complaints):
+                server_args = sgl.prepare_server_args(argv)
+        except SystemExit:
+            # The usage text before it lists several hundred flags.
+            complaint = complaints.getvalue().rpartition("error: ")[2].strip()
+            raise FatalError(f"SGLang refused its flags: {complaint}") from None
+    _refuse_abbreviations(server_args, settings)
+    return server_args
+
+
+def _refuse_abbreviations(server_args: Any, settings: Settings) -> None:
+    missed = [name for name in _OURS_TO_ENFORCE if getattr(server_args, name, None)]
+    missed += [
+        name
+        for name in ("host", "port", "node_rank")
+        if getattr(server_args, name) != getattr(settings, name)
+    ]
+    missed += ["tokenizer_worker_num"] if server_args.tokenizer_worker_num != 1 else []
+    if missed:
+        raise FatalError(f"write --{missed[0].replace('_', '-')} in full")

@@ -1,0 +1,64 @@
+"""Running SGLang on a machine with no accelerator."""
+
+import logging
+import os
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+PLATFORM_NAME = "smg_cpu"
+
+_DEFAULTS: dict[str, list[str]] = {
+    "--device": ["cpu"],
+    "--attention-backend": ["torch_native"],
+    "--dtype": ["float32"],
+    "--max-total-tokens": ["8192"],
+    "--disable-overlap-schedule": [],
+    "--disable-custom-all-reduce": [],
+    # An idle scheduler otherwise spins on a core that the model needs.
+    "--sleep-on-idle": [],
+}
+_ACCELERATORS = ("cuda", "xpu", "npu", "hpu", "musa", "mlu", "mps")
+
+
+def activate_platform() -> str | None:
+    """SGLang's platform entry point. A plug-in outranks CUDA, so it waits to be named."""
+    if os.environ.get("SGLANG_PLATFORM") != PLATFORM_NAME:
+        return None
+    return "smg_grpc_servicer.sglang.cpu_platform:PlainCpuPlatform"
+
+
+def choose_cpu_flags(given: set[str]) -> list[str]:
+    """The flags to add to the `given` ones. Call this before SGLang is imported."""
+    platform = os.environ.get("SGLANG_PLATFORM", PLATFORM_NAME)
+    if "--device" in given or platform != PLATFORM_NAME or os.environ.get("SGLANG_USE_CPU_ENGINE"):
+        return []
+    if _has_accelerator():
+        return []
+    os.environ["SGLANG_PLATFORM"] = PLATFORM_NAME
+    flags = [
+        word for flag, values in _DEFAULTS.items() if flag not in given for word in (flag, *values)
+    ]
+    logger.info("no accelerator found, so running on the CPU with: %s", " ".join(flags))
+    return flags
+
+
+def share_cores(args: Any) -> None:
+    """SGLang wants a NUMA node for each CPU rank unless told which cores each may use."""
+    ranks = args.dp_size * args.tp_size * args.pp_size
+    if os.environ.get("SGLANG_PLATFORM") != PLATFORM_NAME or ranks == 1:
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    shares = [cores[rank::ranks] or [cores[rank % len(cores)]] for rank in range(ranks)]
+    binding = "|".join(",".join(map(str, share)) for share in shares)
+    os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", binding)
+    # torch's CUDA build ships NCCL, which SGLang would load and fail on.
+    os.environ.setdefault("SGLANG_NCCL_SO_PATH", "/nonexistent")
+
+
+def _has_accelerator() -> bool:
+    import torch
+
+    return any(
+        hasattr(torch, name) and getattr(torch, name).is_available() for name in _ACCELERATORS
+    )

@@ -1,0 +1,117 @@
+"""The engine interface, over SGLang's own ZeroMQ sockets."""
+
+import asyncio
+import functools
+from typing import Any
+
+import zmq
+
+from smg_grpc_servicer.health.evidence import Load
+from smg_grpc_servicer.ipc.calls import Adapter, Control
+from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.manager.engine import EngineEvents
+from smg_grpc_servicer.manager.zmq_reader import read_forever
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.inputs import Inputs
+from smg_grpc_servicer.sglang.kv_events import KvSubscriber
+from smg_grpc_servicer.sglang.loads import LoadReader
+from smg_grpc_servicer.sglang.model import Model
+from smg_grpc_servicer.sglang.outputs import Outputs
+from smg_grpc_servicer.sglang.versions import Sglang
+
+
+class SglangEngine:
+    facts: EngineFacts
+
+    def __init__(self, sgl: Sglang, model: Model, port_args: Any, settings: Settings) -> None:
+        self._sgl = sgl
+        self._model = model
+        self._traced: dict[str, Any] = {}
+        self._is_leader = not settings.is_follower
+        args = model.args
+        rank_count = versions.dp_rank_count(sgl) if self._is_leader else 0
+        self._loads = LoadReader(sgl, port_args, rank_count)
+        self._kv_events = KvSubscriber(sgl, args.kv_events_config, rank_count)
+        self.publishes_kv_events = bool(self._kv_events.sockets)
+        self.preloaded_adapters = [
+            Adapter(ref.lora_id, ref.lora_name, ref.lora_path, bool(ref.pinned))
+            for ref in args.lora_paths or ()
+        ]
+        self._receivers: list[zmq.Socket[bytes]] = []
+        if not self._is_leader:
+            return
+        bind = functools.partial(sgl.get_zmq_socket, zmq.Context.instance(), bind=True)
+        self._sender = bind(zmq.PUSH, port_args.scheduler_input_ipc_name)
+        self._receivers = [
+            bind(zmq.PULL, port_args.detokenizer_ipc_name),
+            bind(zmq.PULL, port_args.tokenizer_ipc_name),
+        ]
+        # It serves prefill's peers for as long as something refers to it.
+        self._bootstrap_server = sgl.start_disagg_service()
+        if args.enable_trace:
+            sgl.process_tracing_init(
+                args.otlp_traces_endpoint,
+                getattr(args, "otlp_service_name", "sglang"),
+                trace_modules=args.trace_modules,
+            )
+            sgl.trace_set_thread_info("Request manager")
+
+    def finish_loading(self, scheduler_info: dict[str, Any]) -> None:
+        # A scheduler tells its admission limit only in the load samples of its running loop.
+        load = self._loads.wait_for_first()
+        max_running = load.report["max_running_requests"] if load else None
+        self.facts = self._model.facts(scheduler_info, max_running)
+        self._inputs = Inputs(self._sgl, self.facts, self._model.tokenizer)
+
+    def start(self, events: EngineEvents) -> None:
+        drafts = (self._model.args.speculative_num_draft_tokens or 1) - 1
+        outputs = Outputs(self._sgl, events, self._send, drafts)
+
+        def read_one(socket: "zmq.Socket[bytes]") -> None:
+            outputs.dispatch(self._sgl.sock_recv(socket))
+
+        for socket in self._receivers:
+            read_forever(socket, functools.partial(read_one, socket))
+        self._kv_events.start(events)
+        if relay := self._loads.relay:
+            asyncio.get_running_loop().add_reader(relay.fileno(), relay.poll)
+
+    def submit(self, rid: str, work: Generate | Embed, sample: int) -> None:
+        request = self._inputs.request(rid, work, sample)
+        if self.facts.traces and not work.is_warmup:
+            stats = self._traced[rid] = request.time_stats
+            stats.init_trace_ctx(rid, getattr(request, "bootstrap_room", None), work.trace_headers)
+            stats.set_created_time()
+            stats.set_tokenize_finish_time()
+        self._send_request(request)
+
+    def abort(self, rid: str) -> None:
+        self._send(self._sgl.AbortReq(rid=rid))
+
+    def forget(self, rid: str) -> None:
+        if stats := self._traced.pop(rid, None):
+            stats.set_finished_time()
+
+    def probe(self, rid: str, dp_rank: int) -> None:
+        self._send_request(self._inputs.probe(rid, dp_rank))
+
+    def control(self, call_id: str, operation: Control) -> None:
+        self._send(self._inputs.control(call_id, operation))
+
+    def read_loads(self) -> list[Load | None]:
+        return self._loads.read()
+
+    def shut_down(self) -> None:
+        if self._is_leader:
+            self._send(self._sgl.ShutdownReq())
+
+    def _send_request(self, request: Any) -> None:
+        request.wrap_pickle_fields()
+        self._send(request)
+
+    def _send(self, message: Any) -> None:
+        # The queue has no limit, so this blocks only while no scheduler is connected. They
+        # connect before they report ready, and the supervisor ends us when one is gone.
+        self._sgl.sock_send(self._sender, message)

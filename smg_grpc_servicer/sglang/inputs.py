@@ -1,0 +1,129 @@
+"""Our requests and control calls, as SGLang's messages."""
+
+import itertools
+import os
+import time
+from array import array
+from typing import Any
+
+import msgspec
+
+from smg_grpc_servicer.errors import invalid
+from smg_grpc_servicer.ipc import calls
+from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.vision import multimodal_inputs
+
+# Clients name rooms in 32 bits, so rooms above them are free for further samples and for probes.
+_ROOM_BITS = 32
+
+
+class Inputs:
+    def __init__(self, sgl: Sglang, facts: EngineFacts, tokenizer: Any) -> None:
+        self._sgl = sgl
+        self._facts = facts
+        self._tokenizer = tokenizer
+        self._lone_rooms = itertools.count(1 << 48)
+        full = facts.returns_hidden_states and sgl.get_server_return_hidden_states_mode().is_full()
+        self._hidden_states_mode = True if full else "last"
+
+    def request(self, rid: str, work: Generate | Embed, sample: int) -> Any:
+        fields = self._generate(work, sample) if isinstance(work, Generate) else self._embed(work)
+        sgl = self._sgl
+        kind = sgl.TokenizedGenerateReqInput
+        if isinstance(work, Embed):
+            kind = sgl.TokenizedEmbeddingReqInput
+        return kind(
+            rid=rid,
+            input_text="",
+            mm_inputs=multimodal_inputs(sgl, work.images, sample) if work.images else None,
+            routed_dp_rank=work.dp_rank if self._facts.dp_size > 1 else None,
+            lora_id=work.lora_id,
+            time_stats=sgl.APIServerReqTimeStats(
+                disagg_mode=sgl.DisaggregationMode(self._facts.disaggregation)
+            ),
+            **fields,
+        )
+
+    def probe(self, rid: str, dp_rank: int) -> Any:
+        work: Generate | Embed = Embed(input_ids=[0], dp_rank=dp_rank)
+        if self._facts.is_generation:
+            sampling = {"max_new_tokens": 1, "temperature": 0.0}
+            work = Generate(input_ids=[0], dp_rank=dp_rank, sampling=sampling)
+        request = self.request(rid, work, 0)
+        # A busy scheduler drops the probe and echoes only this.
+        request.http_worker_ipc = rid
+        return request
+
+    def control(self, call_id: str, operation: calls.Control) -> Any:
+        sgl = self._sgl
+        match operation:
+            case calls.FlushCache():
+                message = sgl.FlushCacheReqInput(timeout_s=operation.timeout)
+            case calls.StartProfile():
+                options = msgspec.structs.asdict(operation)
+                for name in ("with_stack", "record_shapes"):
+                    allowed = os.environ.get(f"SGLANG_PROFILE_{name.upper()}", "true")
+                    options[name] = options[name] is not False and allowed.lower() in ("1", "true")
+                message = sgl.ProfileReq(
+                    req_type=sgl.ProfileReqType.START_PROFILE,
+                    profile_id=str(time.time()),
+                    **options,
+                )
+            case calls.StopProfile():
+                message = sgl.ProfileReq(req_type=sgl.ProfileReqType.STOP_PROFILE)
+            case calls.LoadAdapter():
+                message = sgl.LoadLoRAAdapterReqInput(**msgspec.structs.asdict(operation.adapter))
+            case calls.UnloadAdapter():
+                message = sgl.UnloadLoRAAdapterReqInput(**msgspec.structs.asdict(operation))
+        # Replies echo it.
+        message.http_worker_ipc = call_id
+        return message
+
+    def _generate(self, work: Generate, sample: int) -> dict[str, Any]:
+        fields = {
+            "input_ids": array("q", work.input_ids),
+            "input_embeds": None,
+            "token_type_ids": None,
+            "sampling_params": self._sampling(work.sampling),
+            "stream": work.stream,
+            "return_logprob": work.return_logprob,
+            "logprob_start_len": work.logprob_start_len,
+            "top_logprobs_num": work.top_logprobs_num,
+            "token_ids_logprob": work.token_ids_logprob,
+            "return_hidden_states": work.return_hidden_states and self._hidden_states_mode,
+            "require_reasoning": work.require_reasoning,
+            "custom_logit_processor": work.logit_processor,
+        }
+        if work.bootstrap is not None:
+            fields["bootstrap_host"] = work.bootstrap.host
+            fields["bootstrap_port"] = work.bootstrap.port
+            fields["bootstrap_room"] = work.bootstrap.room + (sample << _ROOM_BITS)
+        elif self._facts.disaggregation != "null":
+            fields["bootstrap_host"] = self._sgl.FAKE_BOOTSTRAP_HOST
+            fields["bootstrap_room"] = next(self._lone_rooms)
+        return fields
+
+    def _embed(self, work: Embed) -> dict[str, Any]:
+        ids, types = work.input_ids, work.token_type_ids
+        if work.text_pair is not None:
+            encoded = self._tokenizer(*work.text_pair, return_token_type_ids=True, verbose=False)
+            ids, types = encoded["input_ids"], encoded["token_type_ids"]
+            if len(ids) > (limit := self._facts.max_input_tokens):
+                raise invalid(f"texts make {len(ids)} tokens, and the limit is {limit}")
+        return {
+            "input_ids": array("q", ids),
+            # In a batch, either every request has them or none may.
+            "token_type_ids": (types or [0] * len(ids)) if self._facts.type_vocab_size else None,
+            "sampling_params": self._sampling({"max_new_tokens": 0}),
+        }
+
+    def _sampling(self, options: dict[str, Any]) -> Any:
+        try:
+            params = self._sgl.SamplingParams(**options)
+            params.normalize(self._tokenizer)
+            params.verify(self._facts.vocab_size)
+        except ValueError as error:
+            raise invalid(f"sampling_params: {error}") from error
+        return params

@@ -1,0 +1,107 @@
+"""Starts the schedulers, in the steps of SGLang's own `Engine._launch_subprocesses`."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.reports import EngineProcess
+from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.sglang import arguments, cpu, versions
+from smg_grpc_servicer.sglang.engine import SglangEngine
+from smg_grpc_servicer.sglang.model import Model
+from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
+from smg_grpc_servicer.sglang.versions import Sglang
+
+logger = logging.getLogger(__name__)
+
+# SGLang flags that start a part of its own front end, which we replace.
+_UNSUPPORTED = (
+    *("encoder_only", "language_only", "use_ray", "sidecar", "warmups"),
+    "enable_elastic_expert_backup",
+    "remote_instance_weight_loader_start_seed_via_transfer_engine",
+)
+
+
+def launch(instance: Instance) -> SglangEngine:
+    settings = instance.settings
+    version = versions.installed_version()
+    versions.warn_if_untested(version)
+    logger.info("importing SGLang %s", version)
+    # Names the semaphores in /dev/shm, here and in every process spawned from here.
+    multiprocessing.current_process()._config["semprefix"] = f"/smg_{instance.id}"  # type: ignore[attr-defined]
+    if settings.engine_args_fd is None:
+        cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
+    sgl = versions.import_sglang()
+    sgl.load_plugins()
+    with _as_fatal("SGLang cannot start with these arguments"):
+        if settings.engine_args_fd is None:
+            server_args = arguments.parse_args(sgl, instance, cpu_flags)
+        else:
+            server_args = arguments.load_parsed_args(settings.engine_args_fd)
+    with _as_fatal(f"SGLang cannot start with model {server_args.model_path}"):
+        _configure(sgl, server_args, version)
+        model = Model(sgl, server_args, version)
+        port_args, launched = _start_schedulers(sgl, server_args, instance)
+        engine = SglangEngine(sgl, model, port_args, settings)
+        logger.info("loading %s", model.args.served_model_name)
+        model.load_preprocessors()
+        launched.wait_for_ready()
+        engine.finish_loading(launched.scheduler_infos[0])
+    return engine
+
+
+@contextlib.contextmanager
+def _as_fatal(doing: str) -> Iterator[None]:
+    # SGLang reports bad arguments with asserts and with errors of many libraries.
+    try:
+        yield
+    except FatalError:
+        raise
+    except Exception as error:
+        logger.debug(doing, exc_info=True)
+        raise FatalError(f"{doing}: {one_line(error)}") from error
+
+
+def _configure(sgl: Sglang, server_args: Any, version: str) -> None:
+    sgl.configure_logger(server_args)
+    cpu.share_cores(server_args)
+    server_args.resolve_once()
+    args = sgl.resolving_view(server_args)
+    for name in _UNSUPPORTED:
+        if getattr(args, name, None):
+            raise FatalError(f"--{name.replace('_', '-')} needs SGLang's own server")
+    if getattr(args, "weight_cache_mode", None) == "daemon":
+        raise FatalError("--weight-cache-mode daemon needs SGLang's own server")
+    sgl._set_envs_and_config(server_args)
+    # SGLang's handler kills the process tree, and the cause with it. The supervisor sees the
+    # scheduler go. A handler, unlike SIG_IGN, is not passed on to the schedulers.
+    signal.signal(signal.SIGQUIT, lambda number, frame: None)
+    server_args.check_server_args()
+    versions.resolve_parsers(sgl, server_args, version)
+    sgl.publish(server_args, role="tokenizer")
+
+
+def _start_schedulers(sgl: Sglang, server_args: Any, instance: Instance) -> tuple[Any, Any]:
+    main = SchedulerMain(instance, tempfile.gettempdir())
+    # SGLang's sockets take pickles. This puts them in our private directory.
+    os.environ["TMPDIR"] = tempfile.tempdir = instance.runtime_dir
+    try:
+        port_args = sgl.PortArgs.init_new(server_args)
+        port_args.instance_id = instance.id
+        launched, processes = sgl.Engine._launch_scheduler_processes(server_args, port_args, main)
+    finally:
+        os.environ["TMPDIR"] = tempfile.tempdir = main.temp_dir
+    # Each scheduler names itself once it has imported SGLang; until then it is watched by pid.
+    for position, process in enumerate(processes):
+        if position == 0 and versions.dp_rank_count(sgl) > 1:
+            notify(instance, EngineProcess("controller", "data-parallel controller", process.pid))
+        else:
+            notify(instance, EngineProcess("scheduler", "scheduler", process.pid))
+    return port_args, launched

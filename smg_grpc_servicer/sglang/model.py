@@ -1,0 +1,148 @@
+"""The model's true facts, from its configuration and from the loaded schedulers."""
+
+import json
+import os
+import re
+from typing import Any
+
+from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
+from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.vision import describe_vision
+
+# Any other text can hold a key, a password, or a URL with either, so it is not reported.
+_PUBLIC_TEXT_ARGS = frozenset(
+    (
+        *("attention_backend", "device", "disaggregation_mode", "disaggregation_transfer_backend"),
+        *("dtype", "grammar_backend", "host", "kv_cache_dtype", "load_balance_method"),
+        *("load_format", "model_path", "quantization", "reasoning_parser", "revision"),
+        *("sampling_backend", "schedule_policy", "served_model_name", "speculative_algorithm"),
+        *("tokenizer_mode", "tokenizer_path", "tool_call_parser", "weight_version"),
+    )
+)
+_SECRET_NAME = re.compile(r"(^|_)(key|password|secret|credentials?|watermark)(_|$)")
+_URL_SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*$")
+
+
+class Model:
+    def __init__(self, sgl: Sglang, server_args: Any, version: str) -> None:
+        self._sgl = sgl
+        self._server_args = server_args
+        self._version = version
+        self._vision: Vision | None = None
+        self.args = sgl.resolving_view(server_args)
+        self.config = sgl.ModelConfig.from_server_args(server_args)
+        self.tokenizer: Any = None
+
+    def load_preprocessors(self) -> None:
+        args = self.args
+        if args.node_rank > 0:
+            return
+        if not args.skip_tokenizer_init:
+            self.tokenizer = self._sgl.get_tokenizer(
+                args.tokenizer_path,
+                tokenizer_mode=args.tokenizer_mode,
+                trust_remote_code=args.trust_remote_code,
+                revision=args.revision,
+            )
+        if self.config.is_multimodal and self.config.is_image_understandable_model:
+            self._vision = describe_vision(self._sgl, self.args, self.config.hf_config)
+
+    def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
+        args, config = self.args, self.config
+        known = {
+            "context_length": config.context_len,
+            "dp_size": versions.dp_rank_count(self._sgl),
+            "is_embedding": not config.is_generation,
+            "max_running_requests": max_running or args.max_running_requests,
+            "max_total_tokens": scheduler_info["max_total_num_tokens"],
+            "vocab_size": versions.token_id_limit(config),
+        }
+        batch_limits = (known["max_running_requests"], args.max_queued_requests)
+        return EngineFacts(
+            sglang_version=self._version,
+            device=args.device,
+            dp_size=known["dp_size"],
+            is_generation=config.is_generation,
+            vocab_size=known["vocab_size"],
+            context_length=config.context_len,
+            max_input_tokens=versions.longest_prompt(scheduler_info),
+            max_total_tokens=known["max_total_tokens"],
+            max_batch=min(filter(None, batch_limits), default=None),
+            type_vocab_size=getattr(config.hf_config, "type_vocab_size", 0),
+            disaggregation=args.disaggregation_mode,
+            needs_bootstrap=args.disaggregation_mode != "null"
+            and args.disaggregation_transfer_backend != "fake",
+            vision=self._vision,
+            has_tokenizer=not args.skip_tokenizer_init,
+            has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
+            truncates_input=args.allow_auto_truncate,
+            returns_hidden_states=self._sgl.get_server_return_hidden_states_mode().need_capture(),
+            runs_logit_processors=args.enable_custom_logit_processor,
+            has_lora=bool(args.enable_lora),
+            traces=args.enable_trace,
+            tokenizer_dir=self._tokenizer_dir(),
+            model_info=self._model_info(),
+            server_args=public_args(self._server_args.resolved_dict()) | known,
+        )
+
+    def _model_info(self) -> dict[str, Any]:
+        args, config = self.args, self.config
+        preferred = args.preferred_sampling_params or {}
+        if isinstance(preferred, str):
+            preferred = json.loads(preferred)
+        defaults = config.get_default_sampling_params() | preferred
+        architectures = list(config.hf_config.architectures or ())
+        # Every configuration has two default labels, so only the architecture tells.
+        is_classifier = any("Classification" in name or "Reward" in name for name in architectures)
+        labels = config.hf_config.id2label if is_classifier else {}
+        return {
+            "model_path": _without_url_secrets(args.model_path),
+            "tokenizer_path": _without_url_secrets(args.tokenizer_path),
+            "served_model_name": _without_url_secrets(args.served_model_name),
+            "weight_version": args.weight_version,
+            "model_type": config.hf_config.model_type,
+            "architectures": architectures,
+            "eos_token_ids": sorted(config.hf_eos_token_id or ()),
+            "pad_token_id": self._special_token("pad_token_id"),
+            "bos_token_id": self._special_token("bos_token_id"),
+            "id2label_json": json.dumps(labels) if labels else "",
+            "num_labels": len(labels),
+            "preferred_sampling_params": json.dumps(preferred) if preferred else "",
+            "default_sampling_params_json": json.dumps(defaults) if defaults else "",
+        }
+
+    def _special_token(self, name: str) -> int:
+        """-1 where the model has none, since 0 is a token."""
+        for source in (self.config.hf_text_config, self.tokenizer):
+            if isinstance(token := getattr(source, name, None), int):
+                return token
+        return -1
+
+    def _tokenizer_dir(self) -> str | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = self.args.tokenizer_path
+        if os.path.exists(path):
+            return str(os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path)))
+        if "://" in path:
+            return None
+        for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+            cached = try_to_load_from_cache(path, name, revision=self.args.revision)
+            if isinstance(cached, str):
+                return os.path.dirname(cached)
+        return None
+
+
+def public_args(values: dict[str, Any]) -> dict[str, Any]:
+    public = {}
+    for name, value in values.items():
+        if isinstance(value, str) and name in _PUBLIC_TEXT_ARGS:
+            public[name] = _without_url_secrets(value)
+        elif type(value) in (bool, int, float) and not _SECRET_NAME.search(name):
+            public[name] = value
+    return public
+
+
+def _without_url_secrets(text: str) -> str:
+    return _URL_SECRETS.sub("", text) if "://" in text else text

@@ -1,0 +1,150 @@
+"""SGLang's messages, as the request manager's events. Either socket may carry any of them."""
+
+import logging
+from collections.abc import Callable
+from itertools import compress
+from typing import Any
+
+from smg_grpc_servicer.errors import Code
+from smg_grpc_servicer.ipc.calls import Result
+from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
+from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
+from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.versions import Sglang
+
+logger = logging.getLogger(__name__)
+
+# SGLang says 503 for a full queue and for a request that it evicts or times out.
+_CODES: dict[int, Code] = {429: "RESOURCE_EXHAUSTED", 503: "RESOURCE_EXHAUSTED"}
+
+
+class Outputs:
+    def __init__(
+        self,
+        sgl: Sglang,
+        events: EngineEvents,
+        send_back: Callable[[Any], None],
+        drafts_per_step: int = 0,
+    ) -> None:
+        self._events = events
+        self._drafts_per_step = drafts_per_step
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            sgl.BatchTokenIDOutput: self._on_tokens,
+            sgl.BatchEmbeddingOutput: self._on_embeddings,
+            sgl.HealthCheckOutput: self._on_health_signal,
+            sgl.AbortReq: self._on_abort_notice,
+            sgl.FlushCacheReqOutput: self._on_reply,
+            sgl.ProfileReqOutput: self._on_reply,
+            sgl.LoRAUpdateOutput: self._on_reply,
+            # The data-parallel controller learns of inactive ranks through the front end.
+            sgl.ActiveRanksOutput: send_back,
+        }
+
+    def dispatch(self, message: Any) -> None:
+        if handler := self._handlers.get(type(message)):
+            handler(message)
+        else:
+            logger.debug("no use for %s", type(message).__name__)
+
+    def _on_health_signal(self, signal: Any) -> None:
+        self._events.on_health_signal(signal.rid, signal.http_worker_ipc)
+
+    def _on_reply(self, reply: Any) -> None:
+        message = getattr(reply, "message", None) or getattr(reply, "error_message", None) or ""
+        self._events.on_control_reply(reply.http_worker_ipc, Result(reply.success, message))
+
+    def _on_abort_notice(self, notice: Any) -> None:
+        finish = _finish(
+            notice.finished_reason or {"type": "abort", "message": notice.abort_message}
+        )
+        self._events.on_rows(None, [(notice.rid, [], Detail(finish=finish))])
+
+    def _on_embeddings(self, batch: Any) -> None:
+        rows: list[EngineRow] = []
+        for row, rid in enumerate(batch.rids or ()):
+            finish = _finish(batch.finished_reasons[row])
+            if finish.reason != "abort":
+                finish = _with_embedding(finish, versions.embedding(batch, row))
+            rows.append((rid, [], Detail(*versions.prompt_counts(batch, row), finish=finish)))
+        self._events.on_rows(None, rows)
+
+    def _on_tokens(self, batch: Any) -> None:
+        if not batch.rids:
+            return
+        tokens = list(versions.new_tokens(batch))
+        rows = range(len(tokens))
+        # Most rows are one token and nothing else. Only the others cost any work in Python.
+        detailed = {
+            *versions.rows_with_counts(batch, tokens),
+            *compress(rows, batch.finished_reasons),
+            *compress(rows, batch.reasoning_tokens or ()),
+            *compress(rows, batch.output_token_logprobs_val or ()),
+            *compress(rows, batch.input_token_logprobs_val or ()),
+        }
+        details: list[Detail | None] = [None] * len(tokens)
+        for row in detailed:
+            details[row] = self._detail(batch, row)
+        dp_rank = batch.dp_ranks[0] if batch.dp_ranks else None
+        self._events.on_rows(dp_rank, list(zip(batch.rids, tokens, details, strict=True)))
+
+    def _detail(self, batch: Any, row: int) -> Detail:
+        detail = Detail(*versions.prompt_counts(batch, row))
+        detail.reasoning_tokens = _cell(batch.reasoning_tokens, row) or 0
+        if batch.output_token_logprobs_val is not None:
+            detail.input_logprobs = _logprobs(batch, "input", row)
+            detail.output_logprobs = _logprobs(batch, "output", row)
+        if reason := batch.finished_reasons[row]:
+            finish = detail.finish = _finish(reason)
+            finish.hidden_states = _vectors(_cell(batch.output_hidden_states, row) or [])
+            finish.spec_accepted_tokens = _cell(batch.spec_num_correct_drafts, row) or 0
+            steps = _cell(batch.spec_verify_ct, row) or 0
+            finish.spec_draft_tokens = steps * self._drafts_per_step
+        return detail
+
+
+def _cell(column: Any, row: int) -> Any:
+    return column[row] if column else None
+
+
+def _finish(reason: dict[str, Any]) -> Finish:
+    if reason["type"] != "abort":
+        matched = reason.get("matched")
+        return Finish(reason["type"], matched[-1] if isinstance(matched, list) else matched)
+    status = int(reason.get("status_code") or 0)
+    code = _CODES.get(status, "INVALID_ARGUMENT" if 400 <= status < 500 else "INTERNAL")
+    return Finish("abort", code=code if status else None, message=reason.get("message") or "")
+
+
+def _with_embedding(finish: Finish, value: Any) -> Finish:
+    # A cross-encoder gives one bare score.
+    vector = [value] if isinstance(value, float) else value
+    if not isinstance(vector, list) or (vector and isinstance(vector[0], list)):
+        message = "the model's embedding is sparse or per token, which EmbedResponse cannot carry"
+        return Finish("abort", code="UNIMPLEMENTED", message=message)
+    finish.embedding = vector
+    return finish
+
+
+def _logprobs(batch: Any, side: str, row: int) -> Logprobs | None:
+    def column(name: str) -> list[Any]:
+        cell = _cell(getattr(batch, f"{side}_{name}"), row)
+        if cell is None:
+            return []
+        # Scoring requests leave tensors in place of lists.
+        return [each.tolist() if hasattr(each, "tolist") else each for each in cell]
+
+    logprobs = Logprobs(
+        column("token_logprobs_val"),
+        column("token_logprobs_idx"),
+        (column("top_logprobs_val"), column("top_logprobs_idx")),
+    )
+    if side == "output":
+        logprobs.requested = (column("token_ids_logprobs_val"), column("token_ids_logprobs_idx"))
+    return logprobs if logprobs.values or logprobs.requested[0] else None
+
+
+def _vectors(nested: list[Any]) -> list[list[float]]:
+    """A prefill gives a list of vectors, and a decode step gives one."""
+    if nested and not isinstance(nested[0], list):
+        return [nested]
+    return [vector for inner in nested for vector in _vectors(inner)]

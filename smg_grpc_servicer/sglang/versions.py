@@ -1,0 +1,152 @@
+"""Every name that we take from SGLang, and every difference between its versions."""
+
+import importlib
+import logging
+from collections.abc import Iterator
+from importlib import metadata
+from types import SimpleNamespace
+from typing import Any
+
+from smg_grpc_servicer.errors import FatalError, one_line
+
+logger = logging.getLogger(__name__)
+
+TESTED_VERSIONS = ("0.5.21", "0.5.23", "1.0.1")
+
+# Modules below sglang.srt, those of the newest version first, and the names found in them.
+_HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("arg_groups.overrides",): ("resolving_view",),
+    ("configs.model_config",): ("ModelConfig",),
+    ("disaggregation.kv_events",): ("KVEventsConfig", "ZmqEventPublisher"),
+    ("disaggregation.mode", "disaggregation.utils"): ("FAKE_BOOTSTRAP_HOST", "DisaggregationMode"),
+    ("entrypoints.engine",): ("Engine", "_set_envs_and_config"),
+    ("hf_transformers", "utils.hf_transformers_utils"): ("get_processor", "get_tokenizer"),
+    ("managers.disagg_service",): ("start_disagg_service",),
+    ("managers.io_struct",): (
+        *("AbortReq", "ActiveRanksOutput", "BatchEmbeddingOutput", "BatchTokenIDOutput"),
+        *("FlushCacheReqInput", "FlushCacheReqOutput", "HealthCheckOutput", "LoRAUpdateOutput"),
+        *("LoadLoRAAdapterReqInput", "ProfileReq", "ProfileReqOutput", "ProfileReqType"),
+        *("ShutdownReq", "TokenizedEmbeddingReqInput", "TokenizedGenerateReqInput"),
+        *("UnloadLoRAAdapterReqInput", "sock_recv", "sock_send"),
+    ),
+    ("managers.load_snapshot",): (
+        *("SLOT_LEN_STRUCT", "create_load_snapshot_reader", "shm_path_for"),
+        *("slot_offset", "snapshot_decoder", "zmq_reader_owner"),
+    ),
+    ("managers.mm_utils",): ("ShmPointerMMData",),
+    ("managers.req_types", "managers.schedule_batch"): (
+        *("Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
+    ),
+    ("managers.scheduler",): ("Scheduler", "run_scheduler_process"),
+    ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
+    ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
+    ("multimodal.transport",): ("determine_tensor_transport_mode",),
+    ("observability.req_time_stats",): ("APIServerReqTimeStats",),
+    ("observability.trace",): ("process_tracing_init", "trace_set_thread_info"),
+    ("parser.template_detection",): ("resolve_auto_parsers",),
+    ("plugins",): ("load_plugins",),
+    ("runtime_context",): ("get_parallel", "publish"),
+    ("sampling.sampling_params",): ("SamplingParams",),
+    ("server_args",): ("PortArgs", "ServerArgs", "prepare_server_args"),
+    ("utils.log_utils", "utils.common"): ("configure_logger",),
+    ("utils.network",): ("get_zmq_socket",),
+}
+_METHODS = (
+    ("Engine", "_launch_scheduler_processes"),
+    ("Scheduler", "_add_request_to_queue"),
+    ("SchedulerMetricsReporter", "report_prefill_stats"),
+)
+
+# The names above, as attributes.
+Sglang = SimpleNamespace
+
+
+def installed_version() -> str:
+    try:
+        return metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        raise FatalError("SGLang is not installed: install the `sglang` extra") from None
+
+
+def warn_if_untested(version: str) -> None:
+    if version not in TESTED_VERSIONS:
+        logger.warning("SGLang %s is untested; tested are %s", version, ", ".join(TESTED_VERSIONS))
+
+
+def import_sglang() -> Sglang:
+    """Resolve every name now, so that none is found missing after the model has loaded."""
+    version = installed_version()
+    found = Sglang()
+    try:
+        for modules, names in _HOMES.items():
+            for name in names:
+                setattr(found, name, _find(name, modules))
+        for owner, method in _METHODS:
+            getattr(getattr(found, owner), method)
+    except (ImportError, AttributeError) as error:
+        raise FatalError(
+            f"SGLang {version} is not supported ({one_line(error)}); "
+            f"tested are {', '.join(TESTED_VERSIONS)}"
+        ) from error
+    return found
+
+
+def _find(name: str, modules: tuple[str, ...]) -> Any:
+    for module in modules:
+        path = f"sglang.srt.{module}"
+        try:
+            return getattr(importlib.import_module(path), name)
+        except AttributeError:
+            continue
+        except ModuleNotFoundError as error:
+            if not f"{path}.".startswith(f"{error.name}."):
+                raise
+    raise ImportError(f"no {name} in sglang.srt.{modules[0]}")
+
+
+def resolve_parsers(sgl: Sglang, server_args: Any, version: str) -> None:
+    args = sgl.resolving_view(server_args)
+    if version != "0.5.21" or "auto" in (args.reasoning_parser, args.tool_call_parser):
+        sgl.resolve_auto_parsers(server_args)
+
+
+def dp_rank_count(sgl: Sglang) -> int:
+    parallel = sgl.get_parallel()
+    return int(getattr(parallel, "num_dp_ranks", None) or parallel.dp_size)
+
+
+def token_id_limit(model_config: Any) -> int:
+    return int(getattr(model_config, "token_id_vocab_size", model_config.vocab_size))
+
+
+def longest_prompt(scheduler_info: dict[str, Any]) -> int:
+    """0.5.x refuses a prompt of exactly its `max_req_input_len`."""
+    inclusive = "max_req_len" in scheduler_info
+    return int(scheduler_info["max_req_input_len"]) - (0 if inclusive else 1)
+
+
+def new_tokens(batch: Any) -> Iterator[list[int]]:
+    if not hasattr(batch, "output_ids_flat"):
+        return map(list, batch.output_ids)
+    flat, offsets = batch.output_ids_flat.tolist(), batch.output_ids_offsets
+    return map(flat.__getitem__, map(slice, offsets, offsets[1:]))
+
+
+def rows_with_counts(batch: Any, tokens: list[list[int]]) -> list[int]:
+    """The rows that can change a request's prompt counts, besides its last."""
+    if hasattr(batch, "request_stats"):
+        return [row for row, stats in enumerate(batch.request_stats or ()) if stats is not None]
+    return [row for row, total in enumerate(batch.completion_tokens) if total == len(tokens[row])]
+
+
+def prompt_counts(batch: Any, row: int) -> tuple[int | None, int]:
+    """Prompt tokens, where the row tells them, and how many of them were cached."""
+    if not hasattr(batch, "request_stats"):
+        return batch.prompt_tokens[row], batch.cached_tokens[row]
+    stats = batch.request_stats[row] if batch.request_stats else None
+    return (None, 0) if stats is None else (stats.prompt_tokens, stats.cached_tokens)
+
+
+def embedding(batch: Any, row: int) -> Any:
+    tensors = getattr(batch, "tensor_embeddings", None)
+    return batch.embeddings[row] if not tensors or tensors[row] is None else tensors[row].tolist()

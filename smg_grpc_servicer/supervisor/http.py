@@ -1,0 +1,139 @@
+"""The metrics port: /metrics, and SGLang's two profile routes. It runs in threads of its own."""
+
+import asyncio
+import socketserver
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any, TypeVar
+
+import msgspec
+from prometheus_client.core import Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from smg_grpc_servicer.errors import RequestError, invalid
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.calls import Result, StartProfile, StopProfile
+from smg_grpc_servicer.ipc.manager_client import ManagerClient
+from smg_grpc_servicer.profiling import check_profile_options
+from smg_grpc_servicer.rpc.auth import authorize
+from smg_grpc_servicer.supervisor.metrics import engine_metrics
+from smg_grpc_servicer.supervisor.ports import resolve
+
+T = TypeVar("T")
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LARGEST_BODY = 1 << 16
+_STATUSES = {
+    "INVALID_ARGUMENT": HTTPStatus.BAD_REQUEST,
+    "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
+    "PERMISSION_DENIED": HTTPStatus.FORBIDDEN,
+    "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
+    "DEADLINE_EXCEEDED": HTTPStatus.GATEWAY_TIMEOUT,
+}
+
+
+class MetricsServer(socketserver.ThreadingTCPServer, Collector):
+    daemon_threads = True
+    allow_reuse_address = True
+    request_queue_size = 128
+
+    def __init__(self, instance: Instance, own_metrics: Callable[[], list[Metric]]) -> None:
+        self.instance = instance
+        self._own_metrics = own_metrics
+        self._loop = asyncio.get_running_loop()
+        self.address_family, address = resolve(
+            instance.settings.host, instance.settings.metrics_port
+        )
+        super().__init__(address, _Handler)
+        threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
+
+    def collect(self) -> Iterable[Metric]:
+        async def on_the_loop() -> list[Metric]:
+            return self._own_metrics()
+
+        return [*self._run(on_the_loop()), *engine_metrics(self.instance.engine_metrics_dir)]
+
+    def profile(self, operation: StartProfile | StopProfile) -> Result:
+        async def call() -> Result:
+            manager = ManagerClient()
+            try:
+                await manager.connect(self.instance.manager_socket)
+                return await manager.call(operation)
+            except OSError:
+                raise RequestError("UNAVAILABLE", "the engine is not running") from None
+            finally:
+                manager.close()
+
+        if self.instance.settings.is_follower:
+            raise invalid("profile through node 0")
+        return self._run(call())
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MetricsServer
+    # For a client that connects and then says nothing.
+    timeout = 10
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ConnectionError:
+            self.close_connection = True
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] == "/metrics":
+            self._reply(HTTPStatus.OK, generate_latest(self.server), _METRICS_TYPE)
+        else:
+            self._reply(HTTPStatus.NOT_FOUND, b"Try /metrics.\n")
+
+    def do_POST(self) -> None:
+        if self.path not in ("/start_profile", "/stop_profile"):
+            self._reply(HTTPStatus.NOT_FOUND, b"Try /start_profile or /stop_profile.\n")
+            return
+        try:
+            body = self._body()
+            authorization = self.headers.get("Authorization", "")
+            authorize(self.server.instance.settings, authorization, is_control=True)
+            starts = self.path == "/start_profile"
+            result = self.server.profile(_profile_options(body) if starts else StopProfile())
+            status = HTTPStatus.OK if result.success else HTTPStatus.INTERNAL_SERVER_ERROR
+            message = result.message
+        except RequestError as error:
+            status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+            message = error.message
+        self._reply(status, f"{message}\n".encode())
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes log nothing."""
+
+    def _body(self) -> bytes:
+        length = self.headers.get("Content-Length", "0")
+        if (
+            "Transfer-Encoding" in self.headers
+            or not length.isdecimal()
+            or int(length) > _LARGEST_BODY
+        ):
+            raise invalid(f"the body needs a Content-Length of at most {_LARGEST_BODY}")
+        return self.rfile.read(int(length))
+
+    def _reply(self, status: HTTPStatus, body: bytes, content_type: str = "text/plain") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def _profile_options(body: bytes) -> StartProfile:
+    try:
+        options = msgspec.json.decode(body or b"{}", type=StartProfile)
+    except msgspec.DecodeError as error:
+        raise invalid(f"the body is not a profile's options: {error}") from None
+    check_profile_options(options)
+    return options

@@ -1,0 +1,142 @@
+"""Our Prometheus series, drawn from the status at the moment of the scrape."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import get_args
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from smg_grpc_servicer import __version__
+from smg_grpc_servicer.health.evidence import RankEvidence
+from smg_grpc_servicer.health.lifecycle import Phase
+from smg_grpc_servicer.health.verdicts import RankState
+from smg_grpc_servicer.ipc.reports import WarmupState
+from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
+from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
+from smg_grpc_servicer.supervisor.pool import WorkerPool
+
+_PREFIX = "smg_servicer_"
+# A rate misses the first increment of a series that did not exist before it.
+_ALWAYS_EXPOSED_CODES = ("OK", "INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_IMAGE_TRANSPORTS = ("shared_memory", "inline_shm_full", "inline_unshared", "inline_by_flag")
+
+
+def own_metrics(
+    status: ServerStatus, evidence: list[RankEvidence], pool: WorkerPool, shm: ShmNamespace
+) -> list[Metric]:
+    return [
+        *_health(status),
+        *_ranks(status, evidence),
+        *_workers(status, pool),
+        *_requests(pool),
+        *_shm(shm),
+    ]
+
+
+def engine_metrics(directory: str) -> Iterable[Metric]:
+    """What SGLang's processes have written, under --enable-metrics. It takes no lock of theirs."""
+    files = [str(path) for path in Path(directory).rglob("*.db")]
+    merged: Iterable[Metric] = MultiProcessCollector.merge(files)
+    return merged
+
+
+def _family(name: str, meaning: str, labels: str, samples: Iterable[tuple[object, ...]]) -> Metric:
+    """Each sample is its label values, then its value."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(_PREFIX + name, meaning, labels=labels.split())
+    for *values, number in samples:
+        assert isinstance(number, int | float)
+        family.add_metric([str(value) for value in values], float(number))
+    return family
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return _family(name, meaning, "", [(value,)])
+
+
+def _health(status: ServerStatus) -> Iterator[Metric]:
+    info = (__version__, status.instance_id, status.model, 1)
+    yield _family("info", "The running server.", "version instance_id model", [info])
+    phases = ((phase, phase == status.phase) for phase in get_args(Phase))
+    yield _family("phase", "1 for the server's phase.", "phase", phases)
+    yield _single("phase_age_seconds", "Time in the current phase.", status.phase_age_seconds)
+    verdicts = ((verdict.service, verdict.serving) for verdict in status.verdicts)
+    yield _family("health_serving", "1 if a health service says SERVING.", "service", verdicts)
+
+
+def _ranks(status: ServerStatus, evidence: list[RankEvidence]) -> Iterator[Metric]:
+    ranks = status.ranks
+    states = ((r.dp_rank, state, state == r.state) for r in ranks for state in get_args(RankState))
+    yield _family("scheduler_state", "1 for a rank's state.", "dp_rank state", states)
+    for field, meaning in (
+        ("signal_age_seconds", "Time since a rank's loop was seen to turn."),
+        ("progress_age_seconds", "Time since a rank was seen to do work."),
+    ):
+        ages = ((rank.dp_rank, getattr(rank, field)) for rank in ranks)
+        yield _family(f"scheduler_{field}", meaning, "dp_rank", ages)
+    signals = (
+        (rank.dp_rank, kind, getattr(rank, f"{kind}_signals"))
+        for rank in evidence
+        for kind in ("requestless", "request_backed")
+    )
+    yield _family("health_signals_total", "Answers to our probes.", "dp_rank kind", signals)
+
+
+def _workers(status: ServerStatus, pool: WorkerPool) -> Iterator[Metric]:
+    workers = status.warmup.workers
+    states = (
+        (w.worker, state, state == w.state) for w in workers for state in get_args(WarmupState)
+    )
+    yield _family("warmup_state", "1 for a worker's warm-up state.", "worker state", states)
+    for name, field, meaning in (
+        ("start_time_seconds", "start_time_seconds", "Unix time at which a warm-up began."),
+        ("duration_seconds", "duration_seconds", "How long a warm-up ran, or has run so far."),
+        ("queue_wait_seconds", "queue_wait_seconds", "How long a warm-up waited for its turn."),
+        ("steps_done", "steps_done", "Warm-up steps that have finished."),
+        ("steps_planned", "steps_total", "Warm-up steps in a worker's plan."),
+    ):
+        values = ((worker.worker, getattr(worker, field)) for worker in workers)
+        yield _family(f"warmup_{name}", meaning, "worker", values)
+    errors = ((worker.worker, worker.error[:200], 1) for worker in workers if worker.error)
+    yield _family("warmup_error_info", "Why a worker's warm-up failed.", "worker error", errors)
+    yield _single("worker_restarts_total", "Workers that died and were replaced.", pool.restarts)
+
+
+def _requests(pool: WorkerPool) -> Iterator[Metric]:
+    stats = pool.stats
+    rpcs = dict.fromkeys(itertools.product(("Generate", "Embed"), _ALWAYS_EXPOSED_CODES), 0)
+    rpcs |= {(method, code): n for method, codes in stats.rpcs.items() for code, n in codes.items()}
+    calls = ((*labels, count) for labels, count in rpcs.items())
+    yield _family("rpcs_total", "Finished SglangScheduler calls.", "method code", calls)
+    yield _single("requests_in_flight", "Clients' samples being served.", pool.in_flight)
+    tokens = [("prompt", stats.prompt_tokens), ("generated", stats.generated_tokens)]
+    yield _family("tokens_total", "Tokens of clients' requests.", "kind", tokens)
+    images = ((path, stats.image_requests.get(path, 0)) for path in _IMAGE_TRANSPORTS)
+    yield _family("image_requests_total", "Requests with images.", "transport", images)
+    yield _histogram("time_to_first_token", "Until a stream's first token.", stats.first_token)
+    yield _histogram("inter_token_latency", "Between a stream's tokens.", stats.inter_token)
+    yield _histogram("e2e_request_latency", "Until a request has finished.", stats.end_to_end)
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"{_PREFIX}{name}_seconds", meaning, buckets, histogram.total)
+
+
+def _shm(shm: ShmNamespace) -> Iterator[Metric]:
+    info = (shm.pid_namespace, shm.shm_namespace_id, shm.args_segment, 1)
+    labels = "pid_namespace shm_namespace_id args_segment"
+    yield _family("shm_namespace_info", "Which /dev/shm the server uses.", labels, [info])
+    yield _single("supervisor_pid", "The supervisor's pid in its namespace.", shm.pid)
+    yield _single("shm_size_bytes", "The size of /dev/shm.", shm.size_bytes)
+    yield _single("shm_free_bytes", "Free space in /dev/shm.", shm.free_bytes)
+    yield _single("shm_segments_owned", "This server's files in /dev/shm.", shm.segments_owned)
+    yield _single("shm_segments_swept_total", "Dead servers' files removed.", shm.segments_swept)

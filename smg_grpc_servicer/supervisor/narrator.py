@@ -1,0 +1,129 @@
+"""Logs each change of state once."""
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from smg_grpc_servicer.proto.status_pb2 import Rank, ServerStatus
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.supervisor.monitor import Monitor
+from smg_grpc_servicer.supervisor.processes import Process, Processes
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+# These alternate with traffic, many times a second.
+_WORKING = ("starting", "idle", "busy", "waiting_on_peer")
+_LOADING_NOTE_EVERY = 15
+_STACK_DUMP_TIMEOUT = 20
+
+
+class Narrator:
+    def __init__(self, settings: Settings, monitor: Monitor, processes: Processes) -> None:
+        self._settings = settings
+        self._monitor = monitor
+        self._processes = processes
+        self._said: dict[object, object] = {"loading": 0, "readiness": True, "liveness": True}
+        self._bar: Progress | None = None
+
+    def tell(self, status: ServerStatus) -> None:
+        self._draw_warmup(status)
+        if self._is_news("phase", status.phase):
+            self._tell_phase(status)
+        waited = int(status.phase_age_seconds) // _LOADING_NOTE_EVERY * _LOADING_NOTE_EVERY
+        if status.phase == "loading" and self._is_news("loading", waited):
+            logger.info("still loading, after %d s", waited)
+        for rank in status.ranks:
+            self._tell_rank(rank)
+        for verdict in status.verdicts if status.phase == "serving" else ():
+            if verdict.service in self._said and self._is_news(verdict.service, verdict.serving):
+                if verdict.serving:
+                    logger.info("%s passes again", verdict.service)
+                else:
+                    logger.warning("%s fails: %s", verdict.service, verdict.reason)
+
+    def _is_news(self, subject: object, value: object, usual: object = None) -> bool:
+        is_news = self._said.get(subject, usual) != value
+        self._said[subject] = value
+        return is_news
+
+    def _tell_phase(self, status: ServerStatus) -> None:
+        settings = self._settings
+        if status.phase == "loading":
+            health, metrics = map(settings.address, (settings.health_port, settings.metrics_port))
+            logger.info(
+                "loading; health is on %s and metrics on http://%s/metrics", health, metrics
+            )
+        elif status.phase == "serving" and settings.is_follower:
+            logger.info("serving %s as node %d", status.model, settings.node_rank)
+        elif status.phase == "serving":
+            logger.info("serving %s on %s", status.model, settings.address(settings.port))
+        elif status.phase != "failed":
+            logger.info(status.phase)
+
+    def _tell_rank(self, rank: Rank) -> None:
+        state = "working" if rank.state in _WORKING else rank.state
+        if not self._is_news(rank.dp_rank, state, usual="working") or state == "dead":
+            return
+        if state == "hung":
+            self._tell_hang(rank)
+        else:
+            level = logging.WARNING if state == "stalled" else logging.INFO
+            logger.log(level, "rank %d is %s: %s", rank.dp_rank, state, rank.reason or rank.state)
+
+    def _tell_hang(self, rank: Rank) -> None:
+        report = self._monitor.report
+        assert report is not None
+        evidence = report.ranks[rank.dp_rank]
+        logger.error(
+            "rank %d is hung: %s. Last signal %.1f s ago, last progress %.1f s ago, %s; "
+            "%d running and %d waiting at its last load sample; %d requests pending on the server",
+            *(rank.dp_rank, rank.reason, rank.signal_age_seconds, rank.progress_age_seconds),
+            "no probe out" if evidence.probe_sent_at is None else "one probe unanswered",
+            *(rank.load.running_requests, rank.load.waiting_requests, report.pending_requests),
+        )
+        watched = self._processes.watched.values()
+        schedulers = [process for process in watched if process.dp_rank == rank.dp_rank]
+        threading.Thread(target=_log_stacks, args=(schedulers,), daemon=True).start()
+
+    def _draw_warmup(self, status: ServerStatus) -> None:
+        if status.phase != "warming" or not sys.stderr.isatty():
+            if self._bar is not None:
+                self._bar.stop()
+                self._bar = None
+            return
+        if self._bar is None:
+            # Imported only for a terminal, to keep the supervisor small.
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self._bar = Progress(console=Console(stderr=True), auto_refresh=False, transient=True)
+            self._bar.add_task("warming up", total=None)
+            self._bar.start()
+        workers = status.warmup.workers
+        done = sum(worker.steps_done for worker in workers)
+        total = sum(worker.steps_total for worker in workers)
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total or None, refresh=True)
+
+
+def _log_stacks(schedulers: list[Process]) -> None:
+    search = os.pathsep.join((os.path.dirname(sys.executable), *os.get_exec_path()))
+    py_spy = shutil.which("py-spy", path=search)
+    if py_spy is None:
+        return
+    for scheduler in schedulers:
+        command = [py_spy, "dump", "--nonblocking", "--pid", str(scheduler.pid)]
+        try:
+            dump = subprocess.run(
+                command, capture_output=True, text=True, timeout=_STACK_DUMP_TIMEOUT
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            logger.error("no stack of %s: %s", scheduler, error)
+        else:
+            logger.error("stack of %s:\n%s", scheduler, (dump.stdout or dump.stderr).strip())

@@ -1,0 +1,171 @@
+"""The workers: which exist, how warm they are, and replacing those that die."""
+
+import asyncio
+import itertools
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+
+from smg_grpc_servicer.ipc.link import Link
+from smg_grpc_servicer.ipc.reports import (
+    Bulletin,
+    EngineLoaded,
+    Stop,
+    Warmup,
+    Welcome,
+    WorkerReport,
+)
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.stats import RequestStats
+from smg_grpc_servicer.supervisor.processes import Process, Processes
+
+logger = logging.getLogger(__name__)
+
+_FIRST_BACKOFF = 0.25
+_LONGEST_BACKOFF = 15.0
+# A worker that has lasted this long was not part of a crash loop.
+_STABLE_AFTER = 60.0
+# Connections go on landing on a frozen worker, so it is not given the whole hang timeout.
+_STALL_TIMEOUTS_UNTIL_KILLED = 3
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    is_attached: bool = False
+    process: Process | None = None
+    link: Link | None = None
+    started_at: float = 0.0
+    backoff: float = _FIRST_BACKOFF
+    warmup: Warmup = field(default_factory=Warmup)
+    listening: bool = False
+    accepting: bool = True
+    in_flight: int = 0
+    failure: str = ""
+    # Counted in our own ticks, so that a pause of ours is not held against the worker.
+    silence: float = 0.0
+
+
+class WorkerPool:
+    def __init__(self, settings: Settings, processes: Processes) -> None:
+        self._settings = settings
+        self._processes = processes
+        self._engine_is_warm = False
+        self._replacing = True
+        self.slots = [] if settings.is_follower else [Slot(n) for n in range(settings.workers)]
+        self.stats = RequestStats()
+        self.restarts = 0
+
+    @property
+    def in_flight(self) -> int:
+        return sum(slot.in_flight for slot in self.slots)
+
+    @property
+    def all_listening(self) -> bool:
+        return all(slot.listening for slot in self.slots if not slot.is_attached)
+
+    @property
+    def all_warm(self) -> bool:
+        return all(slot.warmup.is_warm for slot in self.slots if not slot.is_attached)
+
+    @property
+    def can_serve(self) -> bool:
+        return any(
+            slot.listening and slot.warmup.is_warm and slot.silence < self._settings.stall_timeout
+            for slot in self.slots
+        )
+
+    @property
+    def is_drained(self) -> bool:
+        return not any(slot.link and (slot.accepting or slot.in_flight) for slot in self.slots)
+
+    def start(self) -> None:
+        for slot in self.slots:
+            self._spawn(slot)
+
+    def slot_of(self, link: Link) -> Slot | None:
+        return next((slot for slot in self.slots if slot.link is link), None)
+
+    def welcome(self, link: Link, pid: int, *, has_served: bool, swept: int) -> Welcome:
+        slot = next((s for s in self.slots if s.process and s.process.pid == pid), None)
+        if slot is None:
+            taken = {slot.number for slot in self.slots}
+            slot = Slot(next(n for n in itertools.count() if n not in taken), is_attached=True)
+            slot.process = self._processes.watch(Process("worker", f"worker {slot.number}", pid))
+            self.slots.append(slot)
+            logger.info("%s has attached", slot.process)
+        slot.link = link
+        return Welcome(
+            number=slot.number,
+            listen_when_warm=has_served or slot.is_attached,
+            warm_engine_shapes=slot.number == 0 and not self._engine_is_warm,
+            take_warmup_lock=len(self.slots) > 1,
+            segments_swept=swept,
+        )
+
+    def on_report(self, slot: Slot, report: WorkerReport) -> bool:
+        """True if the worker's standing has changed."""
+        before = (slot.listening, slot.warmup.state, slot.warmup.steps_done)
+        slot.listening, slot.accepting = report.listening, report.accepting
+        slot.in_flight, slot.warmup, slot.silence = report.in_flight, report.warmup, 0.0
+        self._engine_is_warm |= slot.number == 0 and slot.warmup.is_warm
+        if report.stats is not None:
+            self.stats.add(report.stats)
+        return before != (slot.listening, slot.warmup.state, slot.warmup.steps_done)
+
+    def on_end(self, process: Process) -> None:
+        slot = next(slot for slot in self.slots if slot.process is process)
+        position = self.slots.index(slot)
+        if slot.is_attached:
+            del self.slots[position]
+            return
+        if not self._replacing:
+            self.slots[position] = Slot(slot.number)
+            return
+        delay = (
+            _FIRST_BACKOFF if time.monotonic() - slot.started_at > _STABLE_AFTER else slot.backoff
+        )
+        fresh = self.slots[position] = Slot(slot.number, backoff=min(delay * 2, _LONGEST_BACKOFF))
+        if slot.warmup.state == "failed":
+            fresh.warmup = slot.warmup
+        self.restarts += 1
+        cause = f": {slot.failure}" if slot.failure else ""
+        logger.warning("%s%s; replacing it in %g s", process.describe_end(), cause, delay)
+        asyncio.get_running_loop().call_later(delay, self._spawn, fresh)
+
+    def step(self) -> None:
+        settings = self._settings
+        limit = min(settings.hang_timeout, settings.stall_timeout * _STALL_TIMEOUTS_UNTIL_KILLED)
+        for slot in self.slots:
+            if slot.process is None:
+                continue
+            slot.silence += settings.tick
+            # One that has not said hello is still importing, which a cold disk makes slow.
+            if slot.silence >= (limit if slot.link else max(settings.hang_timeout, _STABLE_AFTER)):
+                slot.failure = f"it had been silent for {slot.silence:.0f} s"
+                self._processes.kill(slot.process)
+
+    def publish(self, bulletin: Bulletin) -> None:
+        for slot in self.slots:
+            if slot.link is not None:
+                slot.link.send_unless_backed_up(bulletin)
+
+    def tell(self, message: EngineLoaded | Stop) -> None:
+        for slot in self.slots:
+            if slot.link is not None:
+                slot.link.send(message)
+
+    def stop_replacing(self) -> None:
+        self._replacing = False
+
+    def stop(self, reason: str) -> None:
+        self.stop_replacing()
+        self.tell(Stop(reason))
+
+    def _spawn(self, slot: Slot) -> None:
+        if self._replacing:
+            slot.process = self._processes.spawn(
+                "worker", f"worker {slot.number}", dict(os.environ)
+            )
+            slot.started_at = time.monotonic()

@@ -1,0 +1,62 @@
+"""Claims what a server needs on the machine, runs it, and gives everything back."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+import uvloop
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.logs import configure_logging
+from smg_grpc_servicer.rpc.tls import check_tls_files
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.shm import args_segment
+from smg_grpc_servicer.shm.images import usage
+from smg_grpc_servicer.shm.names import SHM_DIR, args_segment_name
+from smg_grpc_servicer.shm.sweep import remove_instance, sweep
+from smg_grpc_servicer.supervisor.ports import claim_ports
+from smg_grpc_servicer.supervisor.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+_SMALL_SHM_BYTES = 512 << 20
+
+
+def run_server(settings: Settings) -> int:
+    """Return the exit code, or raise FatalError."""
+    configure_logging("supervisor", settings.log_level)
+    check_tls_files(settings)
+    instance = Instance.new(settings)
+    temp_dir = Path(instance.temp_dir)
+    with contextlib.ExitStack() as held:
+        if claim := claim_ports(settings):
+            held.enter_context(claim)
+        swept = _prepare_shm(temp_dir)
+        held.enter_context(args_segment.publish(instance, os.getpid()))
+        segment = SHM_DIR / args_segment_name(os.getpid())
+        held.callback(remove_instance, segment, instance.id, temp_dir)
+        os.mkdir(instance.runtime_dir, 0o700)
+
+        async def run() -> int:
+            return await Supervisor(instance, swept).run()
+
+        return uvloop.run(run())
+
+
+def _prepare_shm(temp_dir: Path) -> int:
+    try:
+        swept = sweep(temp_dir)
+        size, free = usage()
+    except OSError as error:
+        raise FatalError(f"cannot use {SHM_DIR}: {error.strerror}") from None
+    if swept:
+        logger.info("removed %d files that dead servers left in %s", swept, SHM_DIR)
+    if free < _SMALL_SHM_BYTES:
+        logger.warning(
+            "%s is small (%d of %d MiB free): images may go inline, and tensor parallelism may "
+            "fail. Use Docker's --shm-size, or a memory-backed emptyDir",
+            *(SHM_DIR, free >> 20, size >> 20),
+        )
+    return swept

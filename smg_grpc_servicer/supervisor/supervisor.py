@@ -1,0 +1,247 @@
+"""Runs a server from its first open port to its last ended process."""
+
+import asyncio
+import functools
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from prometheus_client.core import Metric
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc import reports
+from smg_grpc_servicer.ipc.link import Link, listen
+from smg_grpc_servicer.rpc.board import Board
+from smg_grpc_servicer.rpc.health_service import HealthService
+from smg_grpc_servicer.rpc.server import build_server
+from smg_grpc_servicer.rpc.status_service import StatusService
+from smg_grpc_servicer.shm.describe import describe_shm
+from smg_grpc_servicer.supervisor.http import MetricsServer
+from smg_grpc_servicer.supervisor.metrics import own_metrics
+from smg_grpc_servicer.supervisor.monitor import Monitor
+from smg_grpc_servicer.supervisor.narrator import Narrator
+from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.supervisor.processes import Process, Processes
+
+logger = logging.getLogger(__name__)
+
+# Seconds that each gets to exit by itself, and that the kernel gets to end what is killed.
+_WORKER_GRACE = 1.5
+_SCHEDULER_GRACE = 3.0
+_KILL_PATIENCE = 10.0
+# A process that explains its end does so just before it, on another socket.
+_EXPLANATION_WAIT = 0.05
+_POLL = 0.02
+
+
+class Supervisor:
+    def __init__(self, instance: Instance, segments_swept: int) -> None:
+        self._instance = instance
+        self._settings = instance.settings
+        self._swept = segments_swept
+        self._describe_shm = functools.partial(
+            describe_shm, instance.id, os.getpid(), segments_swept
+        )
+        self._processes = Processes(self._on_process_end)
+        self._pool = WorkerPool(self._settings, self._processes)
+        self._monitor = Monitor(instance, self._pool, self._processes, time.monotonic())
+        self._lifecycle = self._monitor.lifecycle
+        self._narrator = Narrator(self._settings, self._monitor, self._processes)
+        # If the ticks stop, this port must not go on repeating the last answer either.
+        self._board = Board(stale_after=self._settings.stall_timeout)
+        self._manager: Process | None = None
+        self._manager_link: Link | None = None
+        self._loaded: reports.EngineLoaded | None = None
+        self._ending = asyncio.Event()
+        self._stopping = False
+        self._second_signal: int | None = None
+
+    async def run(self) -> int:
+        """Return the exit code, or raise FatalError with the cause of a failure."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, number)
+        services = [HealthService(self._board), StatusService(self._board, self._describe_shm)]
+        health_server = build_server(services, [("grpc.so_reuseport", 0)])
+        try:
+            try:
+                health_server.add_insecure_port(self._settings.address(self._settings.health_port))
+                MetricsServer(self._instance, self._metrics)
+            except (RuntimeError, OSError) as error:
+                raise FatalError(f"cannot open the health or metrics port: {error}") from None
+            await listen(self._instance.supervisor_socket, self._accept)
+            self._pool.start()
+            self._tick(time.monotonic())
+            await health_server.start()
+            await self._ending.wait()
+            await self._drain()
+            await self._stop()
+        finally:
+            self._stopping = True
+            await self._processes.kill_all(_KILL_PATIENCE)
+            await health_server.stop(None)
+        if self._lifecycle.failure:
+            raise FatalError(self._lifecycle.failure)
+        return 0 if self._second_signal is None else 128 + self._second_signal
+
+    def _tick(self, previous: float) -> None:
+        now = time.monotonic()
+        asyncio.get_running_loop().call_later(self._settings.tick, self._tick, now)
+        # After a pause of our own, the reports that would clear the others are still unread.
+        if now - previous > self._settings.stall_timeout / 2:
+            return
+        if self._stopping:
+            # The verdicts stand while we end the processes ourselves.
+            self._board.post(self._board.status(), now)
+            return
+        self._processes.reap()
+        self._pool.step()
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._stopping:
+            return
+        now = time.monotonic()
+        # SGLang's import takes every core, so it waits until the serving port is open.
+        if (
+            self._manager is None
+            and self._pool.all_listening
+            and self._lifecycle.phase == "loading"
+        ):
+            self._manager = self._processes.spawn(
+                "manager", "request manager", self._manager_environment()
+            )
+        if self._pool.all_warm:
+            self._lifecycle.enter("serving", now)
+        status = self._monitor.status(now)
+        self._board.post(status, now)
+        self._pool.publish(self._monitor.bulletin(status, now))
+        self._narrator.tell(status)
+
+    def _manager_environment(self) -> dict[str, str]:
+        if not self._settings.enable_metrics:
+            return dict(os.environ)
+        os.mkdir(self._instance.engine_metrics_dir)
+        return {**os.environ, "PROMETHEUS_MULTIPROC_DIR": self._instance.engine_metrics_dir}
+
+    def _metrics(self) -> list[Metric]:
+        status = self._monitor.status(time.monotonic())
+        return own_metrics(status, self._monitor.evidence, self._pool, self._describe_shm())
+
+    def _accept(self) -> Link:
+        return Link(reports.ToSupervisor, self._on_message, lambda link: None)
+
+    def _on_message(self, link: Link, message: object) -> None:
+        slot = self._pool.slot_of(link)
+        match message:
+            case reports.EngineReport():
+                self._monitor.report = message
+            case reports.WorkerReport() if slot is not None:
+                if self._pool.on_report(slot, message):
+                    self._publish()
+            case reports.Hello():
+                self._on_hello(link, message.pid)
+            case reports.EngineProcess():
+                self._on_engine_process(message)
+            case reports.EngineLoaded():
+                self._loaded, self._manager_link = message, link
+                self._monitor.model = message.facts.model_info.get("served_model_name", "")
+                self._lifecycle.enter("warming", time.monotonic())
+                self._pool.tell(message)
+                self._publish()
+            case reports.Failure() if slot and (slot.is_attached or self._lifecycle.has_served):
+                # One worker's failure must not end the requests of the others.
+                slot.failure = message.cause
+            case reports.Failure():
+                self._fail(message.cause)
+
+    def _on_hello(self, link: Link, pid: int) -> None:
+        now = time.monotonic()
+        welcome = self._pool.welcome(
+            link, pid, has_served=self._lifecycle.has_served, swept=self._swept
+        )
+        link.send(self._monitor.bulletin(self._monitor.status(now), now))
+        link.send(welcome)
+        if self._loaded is not None:
+            link.send(self._loaded)
+
+    def _on_engine_process(self, message: reports.EngineProcess) -> None:
+        process = self._processes.watched.get(message.pid)
+        if process is None:
+            self._processes.watch(Process(message.role, message.name, message.pid, message.dp_rank))
+        elif message.dp_rank is not None:
+            process.name, process.dp_rank = message.name, message.dp_rank
+
+    def _on_process_end(self, process: Process) -> None:
+        loop = asyncio.get_running_loop()
+        if process.role == "worker":
+            is_ours = any(s.process is process and not s.is_attached for s in self._pool.slots)
+            # It would exit the same way each time, and the server would never start.
+            if is_ours and not self._lifecycle.has_served and (process.exit_code or 0) > 0:
+                loop.call_later(_EXPLANATION_WAIT, self._fail, process.describe_end())
+                self._pool.stop_replacing()
+            self._pool.on_end(process)
+            self._publish()
+        elif self._settings.is_follower and self._lifecycle.phase == "draining":
+            # Node 0 has finished, and has told every rank to exit.
+            self._stopping = True
+        elif not self._stopping:
+            cause = self._processes.first_cause(process).describe_end()
+            if process.dp_rank is not None:
+                self._monitor.dead_ranks[process.dp_rank] = cause
+            loop.call_later(_EXPLANATION_WAIT, self._fail, cause)
+
+    def _on_signal(self, number: int) -> None:
+        if self._ending.is_set():
+            self._second_signal = number
+        self._lifecycle.enter("draining", time.monotonic())
+        self._publish()
+        self._ending.set()
+
+    def _fail(self, cause: str) -> None:
+        if not self._stopping:
+            self._lifecycle.fail(cause, time.monotonic())
+            self._ending.set()
+            self._publish()
+
+    async def _drain(self) -> None:
+        settings, lifecycle = self._settings, self._lifecycle
+        if not lifecycle.has_served:
+            return
+
+        def cut_short() -> bool:
+            return bool(lifecycle.failure) or self._stopping
+
+        await self._wait(cut_short, settings.drain_delay)
+        self._monitor.accepts_while_draining = False
+        self._publish()
+
+        def drained() -> bool:
+            # A follower's schedulers serve node 0's streams, of which it knows nothing.
+            return cut_short() or (self._pool.is_drained and not settings.is_follower)
+
+        if not await self._wait(drained, settings.drain_timeout) and self._pool.in_flight:
+            logger.warning("ending %d requests that have not finished", self._pool.in_flight)
+
+    async def _stop(self) -> None:
+        self._stopping = True
+        self._pool.stop(self._lifecycle.failure or "the server has shut down")
+
+        def none_left(role: str) -> bool:
+            return all(process.role != role for process in self._processes.watched.values())
+
+        await self._wait(lambda: none_left("worker"), _WORKER_GRACE)
+        if self._manager_link is not None and not self._lifecycle.failure:
+            self._manager_link.send(reports.Stop("the server has shut down"))
+            await self._wait(lambda: none_left("scheduler"), _SCHEDULER_GRACE)
+
+    async def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if self._second_signal is not None or time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(_POLL)
+        return True

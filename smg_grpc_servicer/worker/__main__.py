@@ -1,0 +1,28 @@
+"""A worker's process. Its one argument is the supervisor's pid."""
+
+import sys
+
+import uvloop
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.shm import args_segment
+from smg_grpc_servicer.worker.worker import Worker
+
+
+def run_worker(supervisor_pid: int) -> None:
+    instance = args_segment.read(supervisor_pid)
+    if instance.settings.is_follower:
+        raise FatalError("a follower node has no serving port, and so no workers")
+
+    async def run() -> None:
+        await Worker(instance, supervisor_pid).run()
+
+    uvloop.run(run())
+
+
+if __name__ == "__main__":
+    try:
+        run_worker(int(sys.argv[1]))
+    except FatalError:
+        # The supervisor was told the cause, and prints it.
+        sys.exit(1)

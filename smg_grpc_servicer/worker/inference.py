@@ -1,0 +1,96 @@
+"""The path of one request through a worker. Clients and the warm-up take the same one."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.worker.image_transport import ImageTransport
+from smg_grpc_servicer.worker.responses import Write, write_responses
+from smg_grpc_servicer.worker.streams import Stream, Streams
+from smg_grpc_servicer.worker.validation import validate_embed, validate_generate
+
+
+class Inference:
+    def __init__(
+        self,
+        facts: EngineFacts,
+        settings: Settings,
+        streams: Streams,
+        tally: Tally,
+        segment_prefix: str,
+    ) -> None:
+        self.facts = facts
+        self._settings = settings
+        self._streams = streams
+        self._tally = tally
+        inline_reason = None
+        if settings.image_transport == "inline":
+            inline_reason = "inline_by_flag"
+        elif facts.vision is None or not facts.vision.shared_memory:
+            inline_reason = "inline_unshared"
+        self._images = ImageTransport(segment_prefix, inline_reason)
+        # Clients' samples, from validation until their last response is written.
+        self.in_flight = 0
+
+    async def generate(
+        self,
+        request: pb.GenerateRequest,
+        write: Write,
+        trace_headers: dict[str, str] | None = None,
+        warmup_rank: int | None = None,
+    ) -> None:
+        max_output_bytes = self._settings.max_output_mib << 20
+        peerless = warmup_rank is not None
+        work = validate_generate(request, self.facts, max_output_bytes, peerless=peerless)
+        async with self._running(work, trace_headers, warmup_rank) as stream:
+            await write_responses(stream, request.request_id, write)
+
+    async def embed(
+        self,
+        request: pb.EmbedRequest,
+        trace_headers: dict[str, str] | None = None,
+        warmup_rank: int | None = None,
+    ) -> pb.EmbedResponse:
+        work = validate_embed(request, self.facts)
+        async with self._running(work, trace_headers, warmup_rank) as stream:
+            sample = await stream.next_ready()
+        if sample.finish is None or sample.finish.reason == "abort":
+            raise RequestError("CANCELLED", "the request was aborted")
+        vector = sample.finish.embedding
+        return pb.EmbedResponse(
+            embedding=vector, embedding_dim=len(vector), prompt_tokens=sample.prompt_tokens
+        )
+
+    @contextlib.asynccontextmanager
+    async def _running(
+        self, work: Generate | Embed, trace_headers: dict[str, str] | None, warmup_rank: int | None
+    ) -> AsyncIterator[Stream]:
+        work.trace_headers = trace_headers
+        if warmup_rank is not None:
+            work.is_warmup, work.dp_rank = True, warmup_rank
+        counted = 0 if work.is_warmup else work.samples
+        if self.in_flight + counted > (limit := self._settings.max_inflight_requests):
+            raise RequestError(
+                "RESOURCE_EXHAUSTED", f"this worker is at its --max-inflight-requests of {limit}"
+            )
+        self.in_flight += counted
+        try:
+            if work.images is not None:
+                transport = await self._images.prepare(work.images, work.samples)
+                if counted:
+                    self._tally.stats.count_images(transport)
+            stream = self._streams.open(work)
+            # The manager has them now, and a stream can last for minutes.
+            work.input_ids, work.images = [], None
+            try:
+                yield stream
+            finally:
+                self._streams.close(stream)
+        finally:
+            self.in_flight -= counted

@@ -1,0 +1,91 @@
+"""Writes a stream's output as GenerateResponse messages."""
+
+from collections.abc import Awaitable, Callable
+
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.ipc.work import Finish
+from smg_grpc_servicer.worker.streams import Sample, Stream
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+async def write_responses(stream: Stream, request_id: str, write: Write) -> None:
+    cursors = [_Cursor(request_id, sample) for sample in stream.samples]
+    remaining = len(cursors)
+    while remaining:
+        sample = await stream.next_ready()
+        # Read before writing: a sample that finishes meanwhile comes up again.
+        finish = sample.finish
+        if stream.is_incremental and (chunk := cursors[sample.index].next_chunk()):
+            await write(chunk)
+        if finish is not None:
+            await write(_complete(request_id, sample, finish))
+            remaining -= 1
+
+
+class _Cursor:
+    """How much of one sample has been sent."""
+
+    __slots__ = ("_chunk", "_logprob_bytes", "_response", "_sample", "_sent_input", "_tokens")
+
+    def __init__(self, request_id: str, sample: Sample) -> None:
+        self._sample = sample
+        self._tokens = 0
+        self._logprob_bytes = 0
+        self._sent_input = False
+        # Refilling one message costs half as much as building a new one for each token.
+        self._response = pb.GenerateResponse(request_id=request_id, chunk={"index": sample.index})
+        self._chunk = self._response.chunk
+
+    def next_chunk(self) -> bytes | None:
+        sample, chunk = self._sample, self._chunk
+        tokens = sample.tokens[self._tokens :]
+        if not tokens and len(sample.logprobs) == self._logprob_bytes:
+            return None
+        chunk.token_ids[:] = tokens
+        chunk.completion_tokens = self._tokens = len(sample.tokens)
+        chunk.prompt_tokens = sample.prompt_tokens
+        chunk.cached_tokens = sample.cached_tokens
+        chunk.reasoning_tokens = sample.reasoning_tokens
+        encoded = self._response.SerializeToString()
+        return self._with_logprobs(encoded) if sample.logprobs or sample.input_logprobs else encoded
+
+    def _with_logprobs(self, encoded: bytes) -> bytes:
+        # On a copy: a message never frees what is cleared from it.
+        sample, response = self._sample, pb.GenerateResponse.FromString(encoded)
+        response.chunk.output_logprobs.MergeFromString(
+            bytes(sample.logprobs[self._logprob_bytes :])
+        )
+        self._logprob_bytes = len(sample.logprobs)
+        if sample.input_logprobs and not self._sent_input:
+            response.chunk.input_logprobs.MergeFromString(sample.input_logprobs)
+            self._sent_input = True
+        return response.SerializeToString()
+
+
+def _complete(request_id: str, sample: Sample, finish: Finish) -> bytes:
+    response = pb.GenerateResponse(request_id=request_id)
+    complete = response.complete
+    complete.index = sample.index
+    complete.output_ids.extend(sample.tokens)
+    complete.finish_reason = finish.reason
+    complete.prompt_tokens = sample.prompt_tokens
+    complete.completion_tokens = len(sample.tokens)
+    complete.cached_tokens = sample.cached_tokens
+    complete.reasoning_tokens = sample.reasoning_tokens
+    complete.spec_accepted_tokens = finish.spec_accepted_tokens
+    complete.spec_draft_tokens = finish.spec_draft_tokens
+    if isinstance(finish.matched, str):
+        complete.matched_stop_str = finish.matched
+    elif finish.matched is not None:
+        complete.matched_token_id = finish.matched
+    if sample.logprobs:
+        complete.output_logprobs.MergeFromString(bytes(sample.logprobs))
+    if sample.input_logprobs:
+        complete.input_logprobs.MergeFromString(sample.input_logprobs)
+    # Cached prompt tokens have no vector, so count back from the last token that was fed in.
+    fed = sample.prompt_tokens + max(len(sample.tokens) - 1, 0)
+    for position, vector in enumerate(finish.hidden_states, fed - len(finish.hidden_states)):
+        complete.all_hidden_states.add(values=vector, layer=-1, position=position)
+    return response.SerializeToString()

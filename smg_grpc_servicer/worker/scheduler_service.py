@@ -1,0 +1,152 @@
+"""sglang.grpc.scheduler.SglangScheduler: the router's contract."""
+
+import asyncio
+
+import msgspec
+from smg_grpc_proto.generated import common_pb2 as common
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.errors import RequestError, invalid
+from smg_grpc_servicer.ipc import calls
+from smg_grpc_servicer.ipc.manager_client import ManagerClient
+from smg_grpc_servicer.ipc.reports import Bulletin
+from smg_grpc_servicer.profiling import check_profile_options
+from smg_grpc_servicer.rpc.board import Board
+from smg_grpc_servicer.rpc.health_service import Context, router_health
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.worker import info
+from smg_grpc_servicer.worker.checks import check_range
+from smg_grpc_servicer.worker.inference import Inference
+from smg_grpc_servicer.worker.kv_events import event_batch
+from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
+
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_LONGEST_FLUSH_WAIT = 3600
+
+
+class SchedulerService:
+    DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
+
+    # Set by the worker: the first before the port opens, the second once the model has loaded.
+    bulletin: Bulletin
+    inference: Inference | None = None
+
+    def __init__(self, settings: Settings, board: Board, manager: ManagerClient) -> None:
+        self._settings = settings
+        self._board = board
+        self._manager = manager
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        await self._accepting().generate(request, context.write, self._trace_headers(context))
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        return await self._accepting().embed(request, self._trace_headers(context))
+
+    async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
+        return router_health(self._board)
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        if not request.request_id:
+            raise invalid("request_id is empty, and must be the id of the request to abort")
+        result = await self._manager.call(calls.Abort(request.request_id))
+        return pb.AbortResponse(success=result.success, message=result.message)
+
+    async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
+        return info.model_info(self._loaded().facts)
+
+    async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
+        return info.server_info(self._loaded().facts, self.bulletin)
+
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
+        max_age = self._settings.stall_timeout
+        return info.loads(request, self._loaded().facts, self.bulletin, max_age)
+
+    async def FlushCache(
+        self, request: common.FlushCacheRequest, context: Context
+    ) -> common.FlushCacheResponse:
+        check_range("timeout_s", request.timeout_s, 0, _LONGEST_FLUSH_WAIT)
+        result = await self._manager.call(calls.FlushCache(request.timeout_s))
+        return common.FlushCacheResponse(success=result.success, message=result.message)
+
+    async def StartProfile(
+        self, request: common.StartProfileRequest, context: Context
+    ) -> common.ProfileResponse:
+        given = {field.name: value for field, value in request.ListFields()}
+        given["activities"] = list(request.activities) or None
+        options = calls.StartProfile(**given)
+        check_profile_options(options)
+        result = await self._manager.call(options)
+        return common.ProfileResponse(success=result.success, message=result.message)
+
+    async def StopProfile(self, request: object, context: Context) -> common.ProfileResponse:
+        result = await self._manager.call(calls.StopProfile())
+        return common.ProfileResponse(success=result.success, message=result.message)
+
+    async def GetTokenizer(self, request: object, context: Context) -> None:
+        archive = await asyncio.to_thread(build_archive, self._loaded().facts.tokenizer_dir)
+        for chunk in archive_chunks(archive):
+            await context.write(chunk.SerializeToString())
+
+    async def SubscribeKvEvents(
+        self, request: common.SubscribeKvEventsRequest, context: Context
+    ) -> None:
+        page = await self._manager.call(calls.SeekKvEvents(request.start_sequence_number))
+        # The router gives up on a subscription that has sent no headers within 2 s.
+        await context.send_initial_metadata(())
+        while True:
+            page = await self._manager.call(calls.ReadKvEvents(page.kv_position))
+            for batch in page.kv_batches:
+                await context.write(event_batch(batch).SerializeToString())
+
+    async def LoadLoRAAdapter(
+        self, request: pb.LoadLoRAAdapterRequest, context: Context
+    ) -> pb.LoadLoRAAdapterResponse:
+        self._check_lora_call(request, "lora_id", "lora_name", "lora_path")
+        adapter = calls.Adapter(
+            request.lora_id, request.lora_name, request.lora_path, request.pinned
+        )
+        result = await self._manager.call(calls.LoadAdapter(adapter))
+        ids = [each.lora_id for each in result.adapters]
+        return pb.LoadLoRAAdapterResponse(
+            success=result.success, message=result.message, loaded_lora_ids=ids
+        )
+
+    async def UnloadLoRAAdapter(
+        self, request: pb.UnloadLoRAAdapterRequest, context: Context
+    ) -> pb.UnloadLoRAAdapterResponse:
+        self._check_lora_call(request, "lora_name")
+        result = await self._manager.call(calls.UnloadAdapter(request.lora_name, request.lora_id))
+        ids = [each.lora_id for each in result.adapters]
+        return pb.UnloadLoRAAdapterResponse(
+            success=result.success, message=result.message, loaded_lora_ids=ids
+        )
+
+    async def ListLoadedLoRAAdapters(
+        self, request: object, context: Context
+    ) -> pb.ListLoadedLoRAAdaptersResponse:
+        result = await self._manager.call(calls.ListAdapters())
+        adapters = [msgspec.structs.asdict(each) for each in result.adapters]
+        return pb.ListLoadedLoRAAdaptersResponse(loaded_adapters=adapters)
+
+    def _loaded(self) -> Inference:
+        if self.inference is None:
+            raise RequestError("UNAVAILABLE", "the model is loading")
+        return self.inference
+
+    def _accepting(self) -> Inference:
+        if self.bulletin.refusal:
+            raise RequestError("UNAVAILABLE", self.bulletin.refusal)
+        return self._loaded()
+
+    def _check_lora_call(self, request: object, *required: str) -> None:
+        # A scheduler without LoRA crashes on these calls.
+        if not self._loaded().facts.has_lora:
+            raise RequestError("FAILED_PRECONDITION", "LoRA needs --enable-lora")
+        for name in required:
+            check_range(f"the length of {name}", len(getattr(request, name)), 1, 4096)
+
+    def _trace_headers(self, context: Context) -> dict[str, str] | None:
+        if not self._loaded().facts.traces:
+            return None
+        metadata = context.invocation_metadata() or ()
+        return {key: str(value) for key, value in metadata if key in _TRACE_HEADERS} or None

@@ -1,0 +1,178 @@
+"""The requests that a worker has in flight, and the output that has gathered for each.
+
+Rows are appended to their sample as they arrive, and the handler is woken. There is no queue
+of chunks: a handler that has fallen behind finds several tokens, and sends them as one.
+"""
+
+import asyncio
+import time
+from array import array
+from collections import deque
+
+from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
+from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row
+from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
+
+# A float in a Python list.
+_BYTES_PER_HIDDEN_VALUE = 32
+
+
+class Sample:
+    __slots__ = (
+        *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
+        *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
+    )
+
+    def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
+        self.stream = stream
+        self.index = index
+        self.tokens = array("I")
+        self.last_token_at = 0.0
+        self.is_ready = False
+        self.finish: Finish | None = None
+        self.prompt_tokens = prompt_tokens
+        self.cached_tokens = 0
+        self.reasoning_tokens = 0
+        # Serialized messages. Joined, they parse as one whose lists are joined.
+        self.input_logprobs = b""
+        self.logprobs = bytearray()
+
+
+class Stream:
+    def __init__(self, work: Generate | Embed) -> None:
+        self.first_key = work.key
+        self.is_incremental = isinstance(work, Generate) and work.stream
+        self.is_counted = not work.is_warmup
+        self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
+        self.started_at = time.monotonic()
+        self.extra_bytes = 0
+        self.ready: deque[Sample] = deque()
+        self.error: RequestError | None = None
+        self.waiter: asyncio.Future[None] | None = None
+
+    async def next_ready(self) -> Sample:
+        """A sample with output to send. Raises RequestError if the request has failed."""
+        if not self.ready and self.error is None:
+            self.waiter = asyncio.get_running_loop().create_future()
+            await self.waiter
+        if self.error is not None:
+            raise self.error
+        sample = self.ready.popleft()
+        sample.is_ready = False
+        return sample
+
+    def wake(self) -> None:
+        waiter = self.waiter
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+
+class Streams:
+    def __init__(self, tally: Tally, max_output_bytes: int) -> None:
+        self._tally = tally
+        self._max_output_bytes = max_output_bytes
+        self._next_key = 0
+        self._unfinished: dict[int, Sample] = {}
+        self._open: set[Stream] = set()
+        self.manager = ManagerClient(
+            self._on_rows, lambda: self.fail_all(RequestError("UNAVAILABLE", MANAGER_GONE))
+        )
+
+    def open(self, work: Generate | Embed) -> Stream:
+        """Send the work on. The caller must `close` the stream."""
+        if not self.manager.connected:
+            raise RequestError("UNAVAILABLE", MANAGER_GONE)
+        work.key = self._next_key
+        self._next_key += work.samples
+        stream = Stream(work)
+        self.manager.send(work)
+        self._open.add(stream)
+        for sample in stream.samples:
+            self._unfinished[work.key + sample.index] = sample
+        return stream
+
+    def close(self, stream: Stream) -> None:
+        self._open.remove(stream)
+        self._cancel_unfinished(stream)
+        if stream.is_counted:
+            stats = self._tally.stats
+            if any(sample.tokens or sample.finish for sample in stream.samples):
+                stats.prompt_tokens += stream.samples[0].prompt_tokens
+            if all(sample.finish and sample.finish.reason != "abort" for sample in stream.samples):
+                stats.end_to_end.observe(time.monotonic() - stream.started_at)
+        # These refer back to the stream, and would wait for the cycle collector.
+        stream.samples.clear()
+        stream.ready.clear()
+
+    def fail_all(self, error: RequestError) -> None:
+        for stream in self._open:
+            self._fail(stream, error)
+
+    def _on_rows(self, rows: list[Row]) -> None:
+        now = time.monotonic()
+        stats = self._tally.stats
+        find = self._unfinished.get
+        for key, tokens, detail in rows:
+            sample = find(key)
+            if sample is None:
+                continue
+            stream = sample.stream
+            if detail is not None and not self._absorb(key, sample, detail):
+                continue
+            if tokens:
+                sample.tokens.fromlist(tokens)
+                if stream.is_counted:
+                    stats.generated_tokens += len(tokens)
+                    # Other requests' tokens come in bursts of 50, which say nothing of latency.
+                    if stream.is_incremental and sample.last_token_at:
+                        stats.inter_token.observe(now - sample.last_token_at, len(tokens))
+                    elif stream.is_incremental:
+                        stats.first_token.observe(now - stream.started_at)
+                    sample.last_token_at = now
+            if not sample.is_ready and (stream.is_incremental or sample.finish is not None):
+                sample.is_ready = True
+                stream.ready.append(sample)
+                stream.wake()
+
+    def _absorb(self, key: int, sample: Sample, detail: Detail) -> bool:
+        """False if the request fails with this row."""
+        stream, finish = sample.stream, detail.finish
+        if finish is not None:
+            del self._unfinished[key]
+            if finish.code is not None:
+                self._fail(stream, RequestError(finish.code, finish.message))
+                return False
+            sample.finish = finish
+            stream.extra_bytes += sum(map(len, finish.hidden_states)) * _BYTES_PER_HIDDEN_VALUE
+        if detail.prompt_tokens is not None:
+            sample.prompt_tokens, sample.cached_tokens = detail.prompt_tokens, detail.cached_tokens
+        sample.reasoning_tokens = detail.reasoning_tokens or sample.reasoning_tokens
+        if detail.input_logprobs is not None:
+            sample.input_logprobs = encode_input_logprobs(detail.input_logprobs)
+            stream.extra_bytes += len(sample.input_logprobs)
+        if detail.output_logprobs is not None:
+            encoded = encode_output_logprobs(detail.output_logprobs)
+            sample.logprobs += encoded
+            stream.extra_bytes += len(encoded)
+        if stream.extra_bytes > self._max_output_bytes:
+            # Not RESOURCE_EXHAUSTED: the router would retry it on every other worker.
+            message = (
+                f"the logprobs and hidden states that this request asks for exceed "
+                f"--max-output-mib ({self._max_output_bytes >> 20})"
+            )
+            self._fail(stream, RequestError("INVALID_ARGUMENT", message))
+            return False
+        return True
+
+    def _fail(self, stream: Stream, error: RequestError) -> None:
+        # The handler may be stuck writing to a client that does not read, so cancel from here.
+        self._cancel_unfinished(stream)
+        stream.error = stream.error or RequestError(error.code, error.message)
+        stream.wake()
+
+    def _cancel_unfinished(self, stream: Stream) -> None:
+        keys = range(stream.first_key, stream.first_key + len(stream.samples))
+        if live := [key for key in keys if self._unfinished.pop(key, None)]:
+            self.manager.send(Cancel(live))

@@ -1,0 +1,157 @@
+"""Turns a client's request into work that is safe for a scheduler, or refuses it."""
+
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.errors import invalid
+from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.work import Bootstrap, Embed, Generate
+from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
+from smg_grpc_servicer.worker.images import validate_images
+from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
+
+MAX_ID_CHARACTERS = 1024
+# Texts are tokenized in the request manager, which must not be kept from its other work.
+_MAX_CHARACTERS_PER_TOKEN = 16
+_BYTES_PER_LOGPROB = 8
+
+
+def validate_generate(
+    request: pb.GenerateRequest,
+    facts: EngineFacts,
+    max_output_bytes: int,
+    *,
+    peerless: bool = False,
+) -> Generate:
+    """`peerless` lets our own warm-up run on a prefill or decode server."""
+    if not facts.is_generation:
+        raise invalid("Generate needs a generation model, and this one embeds: use Embed")
+    if request.input_embeds:
+        raise invalid("input_embeds is not supported: it is unsafe in a batch with token prompts")
+    if request.return_hidden_states and not facts.returns_hidden_states:
+        raise invalid("return_hidden_states needs --enable-return-hidden-states")
+    if request.custom_logit_processor and not facts.runs_logit_processors:
+        raise invalid("custom_logit_processor needs --enable-custom-logit-processor")
+    ids = _prompt(request, facts)
+    work = Generate(
+        caller_id=_caller_id(request.request_id),
+        samples=sample_count(request.sampling_params),
+        input_ids=ids,
+        images=validate_images(request, ids, facts),
+        sampling=sampling_options(request.sampling_params, facts, facts.context_length - len(ids)),
+        stream=request.stream,
+        return_hidden_states=request.return_hidden_states,
+        require_reasoning=request.require_reasoning,
+        logit_processor=request.custom_logit_processor or None,
+        lora_id=request.lora_id or None,
+        bootstrap=None if peerless else _bootstrap(request, facts),
+    )
+    if request.HasField("data_parallel_rank"):
+        work.dp_rank = _rank(request.data_parallel_rank, facts)
+    _add_logprob_options(work, request, facts, max_output_bytes)
+    return work
+
+
+def validate_embed(request: pb.EmbedRequest, facts: EngineFacts) -> Embed:
+    if facts.is_generation:
+        raise invalid("Embed needs an embedding model: start the server with --is-embedding")
+    work = Embed(caller_id=_caller_id(request.request_id), input_ids=[])
+    # This field has no presence, so 0 has to mean "any rank".
+    work.dp_rank = _rank(request.data_parallel_rank, facts) or None
+    if request.texts:
+        work.text_pair = _text_pair(request, facts)
+        return work
+    work.input_ids = _prompt(request, facts)
+    work.images = validate_images(request, work.input_ids, facts)
+    if request.token_type_ids:
+        work.token_type_ids = _token_types(request, len(work.input_ids), facts)
+    return work
+
+
+def _caller_id(request_id: str) -> str:
+    check_size("request_id", len(request_id), MAX_ID_CHARACTERS, "characters")
+    return request_id
+
+
+def _rank(rank: int, facts: EngineFacts) -> int:
+    check_range("data_parallel_rank", rank, 0, facts.dp_size - 1)
+    return rank
+
+
+def _prompt(request: pb.GenerateRequest | pb.EmbedRequest, facts: EngineFacts) -> list[int]:
+    ids = request.tokenized.input_ids
+    if not ids:
+        raise invalid("tokenized.input_ids is empty, and needs at least 1 token")
+    limit = facts.max_input_tokens
+    truncate = facts.truncates_input and not request.HasField("mm_inputs")
+    return checked_token_ids(
+        "tokenized.input_ids", ids[:limit] if truncate else ids, facts.vocab_size, limit
+    )
+
+
+def _add_logprob_options(
+    work: Generate, request: pb.GenerateRequest, facts: EngineFacts, max_output_bytes: int
+) -> None:
+    prompt_tokens, vocab_size = len(work.input_ids), facts.vocab_size
+    check_range("top_logprobs_num", request.top_logprobs_num, 0, vocab_size)
+    check_range("logprob_start_len", request.logprob_start_len, -1, prompt_tokens)
+    asked = checked_token_ids(
+        "token_ids_logprob", request.token_ids_logprob, vocab_size, vocab_size
+    )
+    if not request.return_logprob:
+        if request.top_logprobs_num or asked:
+            raise invalid("top_logprobs_num and token_ids_logprob need return_logprob")
+        return
+    work.return_logprob = True
+    work.logprob_start_len = request.logprob_start_len
+    work.top_logprobs_num = request.top_logprobs_num
+    work.token_ids_logprob = asked or None
+    # A scheduler builds a prompt's logprobs in one step, while every other request waits.
+    scored = prompt_tokens - request.logprob_start_len if request.logprob_start_len >= 0 else 0
+    values = (scored + 1) * (1 + request.top_logprobs_num + len(asked)) * work.samples
+    if values * _BYTES_PER_LOGPROB > max_output_bytes:
+        raise invalid(
+            f"top_logprobs_num and token_ids_logprob ask for {values} logprobs from "
+            f"logprob_start_len on, and the limit is {max_output_bytes // _BYTES_PER_LOGPROB}"
+        )
+
+
+def _bootstrap(request: pb.GenerateRequest, facts: EngineFacts) -> Bootstrap | None:
+    params = request.disaggregated_params
+    if not params.bootstrap_host:
+        if facts.needs_bootstrap or params.bootstrap_room:
+            raise invalid(
+                "disaggregated_params needs bootstrap_host and bootstrap_room "
+                f"(this server's disaggregation mode is {facts.disaggregation})"
+            )
+        return None
+    if facts.disaggregation == "null":
+        raise invalid("disaggregated_params needs a server started with --disaggregation-mode")
+    check_size("disaggregated_params.bootstrap_host", len(params.bootstrap_host), 255, "characters")
+    check_range("disaggregated_params.bootstrap_port", params.bootstrap_port, 0, 65535)
+    check_range("disaggregated_params.bootstrap_room", params.bootstrap_room, 0, 2**31 - 1)
+    return Bootstrap(params.bootstrap_host, params.bootstrap_port or None, params.bootstrap_room)
+
+
+def _token_types(request: pb.EmbedRequest, tokens: int, facts: EngineFacts) -> list[int]:
+    if len(request.token_type_ids) != len(request.tokenized.input_ids):
+        raise invalid(
+            f"token_type_ids has {len(request.token_type_ids)} entries, and needs one for each of "
+            f"the {len(request.tokenized.input_ids)} tokens"
+        )
+    types = request.token_type_ids[:tokens]
+    for extreme in (min(types), max(types)):
+        check_range("token_type_ids", extreme, 0, max(facts.type_vocab_size - 1, 0))
+    return types
+
+
+def _text_pair(request: pb.EmbedRequest, facts: EngineFacts) -> tuple[str, str]:
+    if not request.is_cross_encoder or len(request.texts) != 2:
+        raise invalid("texts needs is_cross_encoder and exactly 2 entries: a query and a document")
+    if request.tokenized.input_ids or request.token_type_ids or request.HasField("mm_inputs"):
+        raise invalid("texts cannot be combined with tokenized, token_type_ids or mm_inputs")
+    if not facts.has_tokenizer:
+        raise invalid("texts cannot be used under --skip-tokenizer-init")
+    query, document = request.texts
+    limit = facts.max_input_tokens * _MAX_CHARACTERS_PER_TOKEN
+    check_range("the length of texts", len(query) + len(document), 1, limit)
+    return query, document

@@ -1,0 +1,118 @@
+"""Runs a worker's warm-up, one worker at a time."""
+
+import asyncio
+import contextlib
+import fcntl
+import gc
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import msgspec
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.errors import FatalError, RequestError, one_line
+from smg_grpc_servicer.ipc.reports import Warmup
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.shm.args_segment import try_lock
+from smg_grpc_servicer.worker.inference import Inference
+from smg_grpc_servicer.worker.warmup_plan import Step, build_request
+
+logger = logging.getLogger(__name__)
+
+_LOCK_POLL = 0.05
+
+
+class WarmupRunner:
+    def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
+        self._settings = settings
+        self._on_change = on_change
+        self._progress = Warmup()
+        self._state_since = 0.0
+
+    def progress(self) -> Warmup:
+        elapsed = time.monotonic() - self._state_since
+        if self._progress.state == "queued":
+            self._progress.queue_wait_seconds = elapsed
+        elif self._progress.state == "running":
+            self._progress.duration_seconds = elapsed
+        return self._progress
+
+    async def run(
+        self,
+        inference: Inference,
+        steps: list[Step],
+        lock_path: str | None,
+        after_warmup: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Raises FatalError if a step fails or the time runs out."""
+        skip = self._settings.skip_server_warmup
+        if not skip:
+            self._progress.steps_total = len(steps)
+            try:
+                async with self._turn(lock_path):
+                    self._enter("running", start_time_seconds=time.time())
+                    await self._run_steps(inference, steps)
+                    self.progress()
+            except (OSError, RequestError) as error:
+                self._enter("failed", error=one_line(error))
+                raise FatalError(f"warm-up failed: {one_line(error)}") from error
+        duration = self._progress.duration_seconds
+        await after_warmup()
+        # What exists now lives as long as the process, so collections need not walk it again.
+        gc.freeze()
+        self._enter("skipped" if skip else "done", duration_seconds=duration)
+
+    def _enter(self, state: str, **fields: object) -> None:
+        self._progress = msgspec.structs.replace(self.progress(), state=state, **fields)
+        self._state_since = time.monotonic()
+        self._on_change()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, lock_path: str | None) -> AsyncIterator[None]:
+        if lock_path is None:
+            yield
+            return
+        self._enter("queued")
+        # Never unlinked here: the next worker would lock a new file while another has this one.
+        flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW
+        with os.fdopen(os.open(lock_path, flags, 0o600), "rb") as lock:
+            while not try_lock(lock, fcntl.LOCK_EX):  # noqa: ASYNC110 - flock has no event
+                await asyncio.sleep(_LOCK_POLL)
+            # If the last holder died, its requests are being aborted. Stay behind that.
+            await asyncio.sleep(_LOCK_POLL)
+            yield
+
+    async def _run_steps(self, inference: Inference, steps: list[Step]) -> None:
+        settings = self._settings
+        ladder_ends = None
+        try:
+            async with asyncio.timeout(settings.warmup_timeout):
+                for step in steps:
+                    if step.is_optional:
+                        ladder_ends = ladder_ends or time.monotonic() + settings.warmup_budget
+                        if time.monotonic() >= ladder_ends:
+                            logger.info("--warmup-budget is spent; larger shapes stay cold")
+                            break
+                    await asyncio.gather(*(_send(inference, step) for _ in range(step.batch_size)))
+                    self._progress.steps_done += 1
+                    self._on_change()
+        except TimeoutError:
+            raise RequestError(
+                "DEADLINE_EXCEEDED",
+                f"step {self._progress.steps_done + 1} of {len(steps)} had not finished "
+                f"at the --warmup-timeout of {settings.warmup_timeout:g} s",
+            ) from None
+
+
+async def _send(inference: Inference, step: Step) -> None:
+    async def check(encoded: bytes) -> None:
+        if pb.GenerateResponse.FromString(encoded).complete.finish_reason == "abort":
+            raise RequestError("INTERNAL", "the scheduler aborted the request")
+
+    request = build_request(step, inference.facts)
+    if isinstance(request, pb.EmbedRequest):
+        await inference.embed(request, warmup_rank=step.dp_rank)
+    else:
+        await inference.generate(request, check, warmup_rank=step.dp_rank)

@@ -35,3 +35,5 @@ $(UV):
 .venv/.sglang-$(SGLANG): pyproject.toml requirements/dev.txt scripts/make_env.py | $(UV)
 	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt
 	@rm -f .venv/.sglang-* && touch $@
+
+-include deploy.mk

@@ -1,0 +1,234 @@
+"""A scheduler that behaves as a script says. Run as a module, with its options as JSON.
+
+Like SGLang's, it aborts by prefix, runs a probe only when idle and otherwise acknowledges it
+after a batch, and publishes a load sample on each idle pass and each prefill step.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import zmq
+
+VOCAB_SIZE = 1000
+PREFILL_CHUNK = 64
+
+
+def expected_tokens(prompt, count, sample=0):
+    first = sum(prompt) + 100 * sample
+    return [(first + position) % VOCAB_SIZE for position in range(count)]
+
+
+class Script(msgspec.Struct):
+    step_time: float = 0.0
+    # A step does not end for as long as this is set.
+    blocked: bool = False
+    admits: bool = True
+    waits_on_peer: bool = False
+    # Requests whose ids start with this end with an internal error.
+    fail_prefix: str | None = None
+    # A control call does not return for as long as this is set.
+    control_blocked: bool = False
+    control_fails: bool = False
+    max_running: int = 100_000
+    max_queued: int = 100_000
+    exit_code: int | None = None
+    kv_batches: int = 0
+
+
+@dataclass(slots=True)
+class Request:
+    rid: str
+    spec: dict
+    first_token: int
+    unfilled: int
+    made: int = 0
+    sent: int = 0
+
+
+class Scheduler:
+    def __init__(self, rank, directory, sockets, journal):
+        self.rank = rank
+        self.script_path = Path(directory, f"script-{rank}.json")
+        self.script, self.script_version = Script(), None
+        self.journal = open(Path(directory, "journal"), "a", buffering=1) if journal else None  # noqa: SIM115
+        context = zmq.Context()
+        self.inbox, self.outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        self.inbox.set_hwm(0)
+        self.outbox.set_hwm(0)
+        self.inbox.connect(f"ipc://{sockets}/in-{rank}")
+        self.outbox.connect(f"ipc://{sockets}/out")
+        self.queue, self.running, self.acks = [], {}, []
+        self.deferred_flush = None
+        self.prefill_work = self.kv_sent = 0
+        self.load_sent_at = 0.0
+
+    def run(self):
+        self.send("ready")
+        while True:
+            self.read_script()
+            while self.inbox.poll(0):
+                kind, *fields = msgspec.msgpack.decode(self.inbox.recv())
+                getattr(self, f"on_{kind}")(*fields)
+            self.retry_flush()
+            self.publish_kv_events()
+            self.admit()
+            if self.running:
+                self.step()
+            else:
+                self.publish_load()
+            if self.acks:
+                self.send("health", None, self.acks.pop(0))
+            if not self.running:
+                self.inbox.poll(50)
+
+    def read_script(self):
+        version = self.script_path.stat().st_ino
+        if version != self.script_version:
+            self.script = msgspec.json.decode(self.script_path.read_bytes(), type=Script)
+            self.script_version = version
+            self.note("script")
+        if self.script.exit_code is not None:
+            os._exit(self.script.exit_code)
+
+    def wait_while(self, switch):
+        while getattr(self.script, switch):
+            time.sleep(0.01)
+            self.read_script()
+
+    def on_request(self, rid, spec):
+        self.note("request", rid=rid, **spec)
+        if rid.startswith("HEALTH_CHECK") and (self.running or self.queue):
+            self.acks.append(rid)
+        elif self.script.fail_prefix and rid.startswith(self.script.fail_prefix):
+            self.end(rid, "INTERNAL", "scripted failure")
+        elif len(self.queue) >= self.script.max_queued:
+            self.end(rid, "RESOURCE_EXHAUSTED", "The request queue is full.")
+        elif spec["segment"] and not self.take_segment(spec["segment"]):
+            self.end(rid, "INTERNAL", "the segment is missing")
+        else:
+            self.queue.append(Request(rid, spec, spec["first_token"], spec["prompt_tokens"]))
+
+    def take_segment(self, name):
+        path = Path("/dev/shm", name)
+        if not path.exists():
+            return False
+        self.note("segment", size=path.stat().st_size)
+        path.unlink()
+        return True
+
+    def on_abort(self, prefix):
+        self.note("abort", rid=prefix)
+        for request in [*self.queue, *self.running.values()]:
+            if request.rid.startswith(prefix):
+                if self.running.pop(request.rid, None) is None:
+                    self.queue.remove(request)
+                self.end(request.rid, None, "Aborted")
+
+    def on_control(self, call_id, name, timeout):
+        self.note("control", name=name)
+        self.wait_while("control_blocked")
+        if name == "FlushCache":
+            self.deferred_flush = (call_id, time.monotonic() + timeout)
+            self.retry_flush()
+        else:
+            self.send("reply", call_id, not self.script.control_fails, f"{name} done")
+
+    def on_shutdown(self):
+        os._exit(0)
+
+    def retry_flush(self):
+        if self.deferred_flush:
+            call_id, deadline = self.deferred_flush
+            idle = not (self.running or self.queue)
+            if idle or time.monotonic() >= deadline:
+                self.send("reply", call_id, idle and not self.script.control_fails, "")
+                self.deferred_flush = None
+
+    def admit(self):
+        if self.script.admits and not self.script.waits_on_peer:
+            room = self.script.max_running - len(self.running)
+            self.running |= {request.rid: request for request in self.queue[:room]}
+            del self.queue[:room]
+
+    def step(self):
+        if self.script.step_time:
+            time.sleep(self.script.step_time)
+        self.wait_while("blocked")
+        rows, prefilled = [], self.prefill_work
+        for request in list(self.running.values()):
+            if request.unfilled > 0:
+                request.unfilled -= PREFILL_CHUNK
+                self.prefill_work += 1
+                if request.unfilled > 0:
+                    continue
+            spec = request.spec
+            request.made = min(request.made + 1, spec["count"])
+            done = request.made == spec["count"]
+            if done or spec["stream"] or request.made % 50 == 0:
+                tokens = [
+                    (request.first_token + i) % VOCAB_SIZE
+                    for i in range(request.sent, request.made)
+                ]
+                rows.append((request.rid, tokens, done))
+                request.sent = request.made
+            if done:
+                del self.running[request.rid]
+                self.note("end", rid=request.rid)
+        if self.prefill_work > prefilled or time.monotonic() - self.load_sent_at > 0.2:
+            self.publish_load()
+        if rows:
+            self.send("rows", rows)
+
+    def end(self, rid, code, message):
+        self.note("end", rid=rid)
+        self.send("aborted", rid, code, message)
+
+    def publish_load(self):
+        self.load_sent_at = time.monotonic()
+        waiting = "awaiting_peer" if self.script.waits_on_peer else "queued"
+        load = {"running": len(self.running), waiting: len(self.queue)}
+        self.send("load", {"stamp": time.time(), "prefill_work": self.prefill_work, **load})
+
+    def publish_kv_events(self):
+        while self.kv_sent < self.script.kv_batches:
+            event = {
+                "type": "BlockStored",
+                "block_hashes": [self.kv_sent],
+                "parent_block_hash": None,
+            }
+            event |= {"token_ids": [1, 2], "block_size": 2, "medium": "GPU"}
+            self.send("kv", self.kv_sent, msgspec.msgpack.encode([time.time(), [event], self.rank]))
+            self.kv_sent += 1
+
+    def send(self, kind, *fields):
+        self.outbox.send(msgspec.msgpack.encode([kind, self.rank, *fields]))
+
+    def note(self, event, **fields):
+        if self.journal:
+            self.journal.write(json.dumps({"event": event, "rank": self.rank, **fields}) + "\n")
+
+
+def spawn(**options):
+    command = [sys.executable, "-m", "tests.scripted.scheduler", json.dumps(options)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def control(ranks, **options):
+    """As under SGLang's data-parallel controller, the ranks are grandchildren, never reaped."""
+    children = [spawn(rank=rank, **options) for rank in range(ranks)]
+    print(*(child.pid for child in children), flush=True)
+    time.sleep(3600)
+
+
+if __name__ == "__main__":
+    options = json.loads(sys.argv[1])
+    if "ranks" in options:
+        control(**options)
+    else:
+        Scheduler(**options).run()

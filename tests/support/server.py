@@ -1,0 +1,210 @@
+"""A server in a process of its own, as a user would start and call it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
+
+from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
+from tests.support.calls import completes, generate_request
+from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).resolve().parents[2]
+CLI = [str(Path(sys.executable).with_name("smg-servicer"))]
+# Its own connection for each channel, and no long pause after a refused one.
+CHANNEL_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    ("grpc.max_receive_message_length", -1),
+]
+
+
+def free_ports(count=3):
+    """The first of several free ports in a row, below the range that clients take theirs from."""
+    while True:
+        first = 20000 + secrets.randbelow(9000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as trials:
+            for port in range(first, first + count):
+                trials.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def run_cli(*arguments, **options):
+    command = [*CLI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+
+
+class Server:
+    """`command` is what comes before the flags. With `port`, the flags name the ports themselves."""
+
+    def __init__(self, directory, *flags, command=(*CLI, "serve"), env=None, port=None, cwd=ROOT):
+        self.port = port or free_ports()
+        self.address = f"127.0.0.1:{self.port}"
+        self.health_address = f"127.0.0.1:{self.port + 2}"
+        self.metrics_url = f"http://127.0.0.1:{self.port + 1}"
+        self.log_path = Path(directory, f"server-{secrets.token_hex(4)}.log")
+        self.command = [*command, *map(str, flags), *([] if port else ["--port", str(self.port)])]
+        self.started_at = time.monotonic()
+        with self.log_path.open("w") as log:
+            environment = {**os.environ, **(env or {})}
+            self.process = subprocess.Popen(
+                self.command, stdout=log, stderr=log, env=environment, cwd=cwd
+            )
+        self._channels = []
+        self.channel = self.connect()
+        self.stub = SglangSchedulerStub(self.channel)
+        self.health_channel = self.connect(self.health_address)
+        self.status_stub = status_pb2_grpc.StatusStub(self.health_channel)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        for channel in self._channels:
+            channel.close()
+        if self.process.poll() is None:
+            family = self.family()
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
+            # The second signal skips the drain; the server still removes its files.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.supervisor(family).send_signal(number)
+            try:
+                self.process.wait(20)
+            finally:
+                self.process.kill()
+        # pytest shows this if the test has failed.
+        print(self.log[-6000:])
+
+    def connect(self, address=None, credentials=None, options=()):
+        address, options = address or self.address, [*CHANNEL_OPTIONS, *options]
+        if credentials is None:
+            self._channels.append(grpc.insecure_channel(address, options))
+        else:
+            self._channels.append(grpc.secure_channel(address, credentials, options))
+        return self._channels[-1]
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_ready(self, timeout=300):
+        def ready():
+            assert self.process.poll() is None, f"the server exited:\n{self.log[-6000:]}"
+            return self.check("readiness")
+
+        wait_until(ready, timeout, "readiness")
+        # A worker hears of it a moment after the supervisor.
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            wait_until(lambda: self.check("readiness", self.address) is not False)
+        return self
+
+    def wait_exit(self, timeout=20):
+        return self.process.wait(timeout)
+
+    def check(self, service, address=None):
+        """As a kubelet does it: a new connection, and 1 s. None if there is no answer."""
+        with grpc.insecure_channel(address or self.health_address, CHANNEL_OPTIONS) as channel:
+            request = health_pb2.HealthCheckRequest(service=service)
+            try:
+                response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=1)
+            except grpc.RpcError:
+                return None
+        return response.status == health_pb2.HealthCheckResponse.SERVING
+
+    def status(self):
+        return self.status_stub.GetStatus(
+            status_pb2.GetStatusRequest(), timeout=20, wait_for_ready=True
+        )
+
+    def states(self):
+        return [rank.state for rank in self.status().ranks]
+
+    def reason(self, service):
+        return next(each.reason for each in self.status().verdicts if each.service == service)
+
+    def pids(self, role):
+        found = sorted(self.status().processes, key=lambda process: process.name)
+        return [process.pid for process in found if process.role == role]
+
+    def family(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def supervisor(self, family=None):
+        """It is not the process that we started when `unshare` comes before it."""
+        family = family or self.family()
+        return family[1] if self.command[0] == "unshare" else family[0]
+
+    @contextlib.contextmanager
+    def frozen(self, role, position=0):
+        process = psutil.Process(self.pids(role)[position])
+        process.suspend()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    def scrape(self):
+        with urllib.request.urlopen(f"{self.metrics_url}/metrics", timeout=5) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the matching series, of which there must be one."""
+        name = name if ":" in name else f"smg_servicer_{name}"
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(self.scrape())
+            for sample in family.samples
+            if sample.name == name
+            and all(sample.labels.get(k) == str(v) for k, v in labels.items())
+        ]
+        assert values, f"no series {name} with {labels}"
+        return sum(values)
+
+    def stream(self, *args, timeout=120, **fields):
+        return self.stub.Generate(generate_request(*args, **fields), timeout=timeout)
+
+    def generate(self, *args, **fields):
+        return completes(self.stream(*args, **fields))[0]
+
+
+def files_of(instance_id):
+    """What an instance has in /dev/shm and the temp directory, but for its arguments segment."""
+    return [path for root in ("/dev/shm", "/tmp") for path in Path(root).glob(f"*{instance_id}*")]
+
+
+@contextlib.contextmanager
+def nothing_left_of(server):
+    """Check, after the block has ended the server, that its processes and files are gone."""
+    family, instance_id = server.family(), server.status().instance_id
+    shm = server.status_stub.GetShmNamespace(status_pb2.GetShmNamespaceRequest())
+    assert files_of(instance_id)
+    yield
+    assert server.process.poll() is not None
+    assert [process for process in family if is_running(process)] == []
+    assert files_of(instance_id) == []
+    assert not Path("/dev/shm", shm.args_segment).exists()

@@ -1,0 +1,8 @@
+apiVersion: v2
+name: smg-grpc-servicer
+description: SGLang's schedulers behind a gRPC gateway, with probes, drain, alerts and a dashboard
+type: application
+version: 1.0.0
+appVersion: "1.0.0"
+# gRPC probes and a disruption budget's unhealthyPodEvictionPolicy are both on from 1.27.
+kubeVersion: ">=1.27.0-0"

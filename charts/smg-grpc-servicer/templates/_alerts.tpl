@@ -1,0 +1,75 @@
+{{/* The alerts by name. Each has a section of that name in docs/runbook.md. */}}
+{{- define "smg.alerts" -}}
+{{- $limits := .Values.monitoring.alerts -}}
+{{- $job := printf "job=%q" (include "smg.job" .) -}}
+{{- $pod := "{{ $labels.pod }}" -}}
+{{- $rank := "{{ $labels.dp_rank }}" -}}
+{{- $duration := "{{ $value | humanizeDuration }}" -}}
+{{- $share := "{{ $value | humanizePercentage }}" -}}
+
+SmgServicerRankStalled:
+  severity: warning
+  summary: Rank {{ $rank }} of {{ $pod }} makes no progress, so the pod is not ready.
+  expr: smg_servicer_scheduler_state{ {{- $job }}, state="stalled"} == 1
+  for: {{ int $limits.stalledSeconds }}s
+
+# It looks back, because the restart that follows would clear it before anyone had seen it.
+SmgServicerRankHung:
+  severity: critical
+  summary: Rank {{ $rank }} of {{ $pod }} was {{ "{{ $labels.state }}" }} within the last 10 minutes.
+  expr: max_over_time(smg_servicer_scheduler_state{ {{- $job }}, state=~"hung|dead"}[10m]) == 1
+
+# At two thirds of the start-up timeout, so that it comes before the kubelet's restart.
+SmgServicerLoadingStuck:
+  severity: warning
+  summary: Pod {{ $pod }} has been loading its model for {{ $duration }}.
+  expr: >-
+    smg_servicer_phase_age_seconds{ {{- $job }}} > {{ div (mul .Values.health.startupTimeoutSeconds 2) 3 }}
+    and ignoring (phase) smg_servicer_phase{ {{- $job }}, phase="loading"} == 1
+
+SmgServicerWarmupStuck:
+  severity: warning
+  summary: Pod {{ $pod }} has been warming up for {{ $duration }}.
+  expr: >-
+    smg_servicer_phase_age_seconds{ {{- $job }}} > {{ int $limits.warmupSeconds }}
+    and ignoring (phase) smg_servicer_phase{ {{- $job }}, phase="warming"} == 1
+
+SmgServicerShmNearlyFull:
+  severity: warning
+  summary: /dev/shm of {{ $pod }} is {{ $share }} full.
+  expr: >-
+    1 - smg_servicer_shm_free_bytes{ {{- $job }}} / smg_servicer_shm_size_bytes{ {{- $job }}}
+    > {{ $limits.shmUsedRatio }}
+  for: 5m
+
+SmgServicerWorkerRestarts:
+  severity: warning
+  summary: A worker process of {{ $pod }} died within the last 15 minutes.
+  expr: increase(smg_servicer_worker_restarts_total{ {{- $job }}}[15m]) > 0
+
+# A server exits soon after a scheduler dies, so a scrape seldom sees the dead rank.
+SmgServicerServerRestarts:
+  severity: warning
+  summary: The server in {{ $pod }} restarted within the last 15 minutes.
+  expr: >-
+    count without (instance_id) (
+    count without (model, version) (count_over_time(smg_servicer_info{ {{- $job }}}[15m]))
+    ) > 1
+
+# The codes that the router retries and counts against a server. Bad requests are not among them.
+SmgServicerErrorRate:
+  severity: critical
+  summary: Pod {{ $pod }} fails {{ $share }} of its requests.
+  expr: >-
+    sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Embed",
+    code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"}[5m]))
+    / sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Embed"}[5m]))
+    > {{ $limits.errorRatio }}
+  for: 5m
+
+SmgServicerTargetMissing:
+  severity: critical
+  summary: Prometheus cannot scrape {{ `{{ or $labels.pod "any pod" }} of {{ $labels.job }}` }}.
+  expr: up{ {{- $job }}} == 0{{ if .Values.replicas }} or absent(up{ {{- $job }}}){{ end }}
+  for: 10m
+{{- end -}}

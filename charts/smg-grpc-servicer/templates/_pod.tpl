@@ -1,0 +1,69 @@
+{{/* The supervisor takes up to 15 s to end its processes once the drain is over. */}}
+{{- define "smg.graceSeconds" -}}
+{{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 20 }}
+{{- end -}}
+
+{{/* A pod template. Takes the root, and `follower`. */}}
+{{- define "smg.pod" -}}
+{{- $v := .root.Values -}}
+{{- $annotations := deepCopy $v.podAnnotations -}}
+{{- if and (eq $v.disaggregationMode "prefill") (not .follower) -}}
+{{- $_ := set $annotations "sglang.ai/bootstrap-port" (toString $v.ports.bootstrap) -}}
+{{- end -}}
+{{- $tolerations := $v.tolerations -}}
+{{- if $v.gpu.count -}}
+{{- $tolerations = append $tolerations (dict "key" $v.gpu.resource "operator" "Exists" "effect" "NoSchedule") -}}
+{{- end -}}
+metadata:
+  {{- /* No version labels: a new chart version alone must not reload every model. */}}
+  labels:
+    {{- include "smg.selector" .root | nindent 4 }}
+    app.kubernetes.io/component: {{ ternary "follower" "server" .follower }}
+    {{- with $v.podLabels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- with $annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  terminationGracePeriodSeconds: {{ include "smg.graceSeconds" .root }}
+  {{- /* A Service's variables, such as SGLANG_PORT, would be read as settings. */}}
+  enableServiceLinks: false
+  automountServiceAccountToken: false
+  securityContext:
+    {{- toYaml $v.podSecurityContext | nindent 4 }}
+  {{- if $v.hostNetwork }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- with $tolerations }}
+  tolerations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- range $field := list "imagePullSecrets" "nodeSelector" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" "serviceAccountName" }}
+  {{- with get $v $field }}
+  {{- dict $field . | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  containers:
+    - {{ include "smg.container" . | indent 6 | trim }}
+  volumes:
+    - name: shm
+      emptyDir: {medium: Memory, sizeLimit: {{ $v.shm.size }}}
+    - name: tmp
+      emptyDir: {}
+    - name: cache
+      {{- with $v.cache.existingClaim }}
+      persistentVolumeClaim: {claimName: {{ quote . }}}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- with $v.tls.secretName }}
+    - name: tls
+      secret: {secretName: {{ quote . }}}
+    {{- end }}
+    {{- with $v.extraVolumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end -}}

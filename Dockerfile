@@ -1,0 +1,32 @@
+ARG SGLANG_VERSION=1.0.1
+ARG SGLANG_IMAGE=lmsysorg/sglang:v${SGLANG_VERSION}
+
+FROM python:3.12-slim AS wheel
+WORKDIR /src
+COPY pyproject.toml README.md LICENSE ./
+COPY smg_grpc_servicer ./smg_grpc_servicer
+RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+
+FROM ${SGLANG_IMAGE}
+COPY --from=wheel /wheels /wheels
+# The base may hold the PyPI distribution of the same name. At an equal version, pip would keep it.
+RUN python3 -m pip uninstall --yes --break-system-packages smg-grpc-servicer \
+    && python3 -m pip install --no-cache-dir --break-system-packages /wheels/*.whl
+# FlashInfer makes links inside its own package at run time, which only root could do.
+RUN find "$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
+    -type d -path '*/flashinfer_cubin/cubins*' -exec chmod 1777 {} +
+RUN useradd --uid 10001 --user-group --create-home --home-dir /cache smg
+
+# Numeric, so that a kubelet can verify runAsNonRoot.
+USER 10001:10001
+# Models and compiled kernels all go under /cache. torch needs USER if the uid is overridden.
+ENV HOME=/cache HF_HOME=/cache/huggingface USER=smg
+WORKDIR /
+# Fails the build if only root can run the base's Python.
+RUN smg-servicer --version
+
+EXPOSE 30000 30001 30002
+# Docker has one check for both purposes. The empty service waits for warm-up and rides out a stall.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["smg-servicer", "probe", "--service="]
+# No shell and no init: as pid 1 the supervisor gets SIGTERM, and it reaps orphans itself.
+ENTRYPOINT ["smg-servicer", "serve", "--host=0.0.0.0"]

@@ -3,6 +3,9 @@ SGLANG ?= 1.0.1
 MODEL ?= distilbert/distilgpt2
 ARGS ?=
 
+# Without cached bytecode, each of SGLang's processes takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # The oldest generator we support, so that the stubs load on every supported runtime.

@@ -103,6 +103,10 @@ def _read_config(path: str) -> dict[str, Any]:
         raise FatalError(f"--config {path} is not valid YAML: {one_line(error)}") from None
     if not isinstance(config, dict | None):
         raise FatalError(f"--config {path} must map flag names to values")
+    for key, value in (config or {}).items():
+        # A key that a template left blank must not turn a key check off.
+        if value is None:
+            raise FatalError(f"{key} in {path} has no value")
     return {str(key).lstrip("-").replace("_", "-"): value for key, value in (config or {}).items()}
 
 

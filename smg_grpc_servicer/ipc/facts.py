@@ -21,6 +21,8 @@ class Vision(msgspec.Struct, kw_only=True):
     # Whether the schedulers can open segments in this machine's /dev/shm.
     shared_memory: bool
     image_token_id: int | None = None
+    # For models that count rotary positions from a marker before each image.
+    start_token_id: int | None = None
     sample: SampleImage | None = None
     # For models that take a grid of patches: the side of the square that becomes one token.
     merge_size: int | None = None

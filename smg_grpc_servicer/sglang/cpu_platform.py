@@ -1,10 +1,19 @@
 """The platform behind SGLANG_PLATFORM=smg_cpu."""
 
+from typing import Any
+
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
+from torch.profiler import ProfilerActivity
 
 
 class PlainCpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
     # Out-of-tree platforms get SGLang's pure-torch layers. Llama's rotary embedding
     # otherwise imports a kernel from vllm.
     _enum = PlatformEnum.OOT
+
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> Any:
+        return ProfilerActivity.CPU

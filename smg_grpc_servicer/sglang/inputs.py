@@ -62,6 +62,8 @@ class Inputs:
             case calls.FlushCache():
                 message = sgl.FlushCacheReqInput(timeout_s=operation.timeout)
             case calls.StartProfile():
+                if self._facts.device == "cpu" and set(operation.activities or ()) - {"CPU"}:
+                    raise invalid("activities can only be CPU on this server")
                 options = msgspec.structs.asdict(operation)
                 for name in ("with_stack", "record_shapes"):
                     allowed = os.environ.get(f"SGLANG_PROFILE_{name.upper()}", "true")

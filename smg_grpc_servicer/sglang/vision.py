@@ -20,6 +20,7 @@ def describe_vision(sgl: Sglang, args: Any, hf_config: Any) -> Vision:
         shared_memory=sgl.determine_tensor_transport_mode() != "default"
         and not args.skip_tokenizer_init,
         image_token_id=getattr(hf_config, "image_token_id", None),
+        start_token_id=getattr(hf_config, "vision_start_token_id", None),
     )
     try:
         processor = sgl.get_processor(

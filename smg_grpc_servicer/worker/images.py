@@ -128,7 +128,11 @@ def _grid_sizes(images: Images, merge: int) -> tuple[int, list[int]]:
 
 def _check_image_tokens(images: Images, ids: list[int], vision: Vision) -> None:
     """These models find their images in the prompt by the token, not by the ranges."""
-    token = vision.image_token_id
+    token, start = vision.image_token_id, vision.start_token_id
+    if start is not None:
+        marked = sum(offset > 0 and ids[offset - 1] == start for offset, _ in images.spans)
+        if not marked == len(images.spans) == ids.count(start):
+            raise invalid(f"token {start} must precede each of mm_inputs.mm_placeholders, only")
     if token is None:
         return
     inside = sum(ids[offset : offset + length].count(token) for offset, length in images.spans)

@@ -1,6 +1,7 @@
 """The models that tests and benchmarks load: small public ones, and tiny random ones."""
 
 import functools
+import json
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,13 @@ CPU_FLAGS = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
     *("--disable-overlap-schedule", "--max-total-tokens", "8192", "--sleep-on-idle"),
 )
+
+# Large weights make the output depend on the whole prompt.
+_TINY_DECODER = {
+    **{"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2},
+    **{"bos_token_id": 50256, "eos_token_id": 50256},
+}
 
 hub_model = functools.cache(fetch_model)
 
@@ -53,3 +61,92 @@ def tiny_gpt2(folder):
 
     GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=64, n_head=2)).save_pretrained(folder)
     copy_tokenizer(distilgpt2(), folder)
+
+
+@built_once
+def tiny_llama(folder):
+    """Even head counts, so that it shards. It comes with a LoRA adapter in `adapter/`."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(vocab_size=50304, max_position_embeddings=1024, **_TINY_DECODER)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    copy_tokenizer(distilgpt2(), folder)
+    rank, width = 8, config.hidden_size
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": torch.randn(
+            shape
+        )
+        for layer in range(config.num_hidden_layers)
+        for half, shape in (("A", (rank, width)), ("B", (width, rank)))
+    }
+    (folder / "adapter").mkdir()
+    save_file(weights, folder / "adapter" / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
+    (folder / "adapter" / "adapter_config.json").write_text(json.dumps(settings))
+
+
+@built_once
+def tiny_qwen_vl(folder):
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(distilgpt2())
+    names = ("image_pad", "video_pad", "vision_start", "vision_end")
+    tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in names]})
+    image, video, start, end = (tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in names)
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]}
+    text = {"vocab_size": 50304, "max_position_embeddings": 1024, "rope_parameters": rope}
+    config = hf.Qwen2VLConfig(
+        text_config={**_TINY_DECODER, **text},
+        vision_config={"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 128},
+        image_token_id=image,
+        video_token_id=video,
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+    )
+    hf.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    processor = hf.Qwen2VLProcessor(
+        hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor()
+    )
+    processor.save_pretrained(folder)
+
+
+@functools.cache
+def reference_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
+
+
+def greedy_reference(model, prompt, count):
+    import torch
+
+    ids = list(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+@functools.cache
+def tokenizer_of(folder):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def encode(text):
+    return tokenizer_of(distilgpt2()).encode(text).ids
+
+
+def decode(ids):
+    return tokenizer_of(distilgpt2()).decode(list(ids))
+
+
+ENCODER_FLAGS = (
+    *("--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", "-1"),
+    *("--mem-fraction-static", "0.5"),
+)

@@ -156,7 +156,7 @@ class Server:
     def supervisor(self, family=None):
         """It is not the process that we started when `unshare` comes before it."""
         family = family or self.family()
-        return family[1] if self.command[0] == "unshare" else family[0]
+        return family[1] if "--fork" in self.command else family[0]
 
     @contextlib.contextmanager
     def frozen(self, role, position=0):

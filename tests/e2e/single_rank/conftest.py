@@ -1,0 +1,49 @@
+"""One real distilgpt2 server for this whole folder, since a start takes most of a minute."""
+
+import json
+import time
+
+import pytest
+
+from tests.support.models import distilgpt2
+from tests.support.server import Server
+from tests.support.traces import SpanCollector
+from tests.support.waiting import wait_until
+
+STALL = 2.0
+SECRET = "hunter2-hunter2"
+
+
+@pytest.fixture(scope="package")
+def collector():
+    collector = SpanCollector()
+    yield collector
+    collector.server.stop(None)
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, collector):
+    directory = tmp_path_factory.mktemp("single")
+    kv_events = {"publisher": "zmq", "endpoint": f"ipc://{directory}/kv"}
+    flags = [
+        *("--model-path", distilgpt2(), "--served-model-name", "distilgpt2"),
+        *("--stall-timeout", STALL, "--chunked-prefill-size", 8, "--max-queued-requests", 40),
+        *("--enable-metrics", "--enable-return-hidden-states", "--admin-api-key", SECRET),
+        *("--kv-events-config", json.dumps(kv_events), "--reasoning-parser", "deepseek-r1"),
+        *("--enable-trace", "--otlp-traces-endpoint", collector.address),
+        *("--model-loader-extra-config", json.dumps({"num_threads": 2})),
+    ]
+    with Server(directory, *flags) as server:
+        wait_until(lambda: server.check("liveness") and server.check("liveness", server.address))
+        server.scrape()
+        server.ports_opened_after = time.monotonic() - server.started_at
+        server.phase_when_ports_opened = server.status().phase
+        server.admin = [("authorization", f"Bearer {SECRET}")]
+        yield server.wait_ready()
+
+
+@pytest.fixture(autouse=True)
+def _starts_and_ends_ready(server):
+    server.wait_ready(30)
+    yield
+    server.wait_ready(30)

@@ -1,0 +1,66 @@
+"""The real SMG router."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+from tests.support.server import free_ports
+from tests.support.waiting import wait_until
+
+
+class Router:
+    def __init__(self, directory, worker_address, *flags):
+        port = free_ports(2)
+        self.url = f"http://127.0.0.1:{port}"
+        self.log_path = directory / "router.log"
+        command = [
+            *(sys.executable, "-m", "smg.launch_router", "--host", "127.0.0.1", "--port", port),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
+            *("--worker-urls", f"grpc://{worker_address}", "--worker-startup-check-interval", 1),
+            *("--health-check-interval-secs", 1, "--health-success-threshold", 1, *flags),
+        ]
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        print(self.log_path.read_text()[-3000:])
+
+    def is_ready(self):
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"{self.url}/readiness", timeout=5),
+        ):
+            return True
+        return False
+
+    def wait_ready(self):
+        wait_until(self.is_ready, 60)
+        return self
+
+    def open(self, path, body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        return urllib.request.urlopen(request, timeout=60)
+
+    def post(self, path, **body):
+        with self.open(path, body) as response:
+            return json.load(response)
+
+    def status_of(self, path, **body):
+        try:
+            with self.open(path, body) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    def events(self, path, **body):
+        with self.open(path, {**body, "stream": True}) as response:
+            return [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]

@@ -1,0 +1,105 @@
+import argparse
+
+import pytest
+
+from smg_grpc_servicer.cli.serve_settings import parse_settings
+from smg_grpc_servicer.errors import FatalError
+
+
+def parse(*argv, **environment):
+    return parse_settings(
+        argparse.ArgumentParser(allow_abbrev=False),
+        ["--model-path", "m", *map(str, argv)],
+        environment,
+    )
+
+
+def test_defaults_and_what_goes_to_sglang():
+    settings = parse(
+        "--tp-size",
+        2,
+        "--port=4000",
+        "--smg-grpc-mode",
+        "--tokenizer-worker-num",
+        3,
+        "--api-key",
+        "k",
+    )
+    assert (settings.port, settings.metrics_port, settings.health_port, settings.workers) == (
+        4000,
+        4001,
+        4002,
+        3,
+    )
+    assert (
+        settings.stall_timeout,
+        settings.hang_timeout,
+        settings.drain_delay,
+        settings.drain_timeout,
+    ) == (10, 180, 0, 60)
+    assert settings.engine_argv == ["--model-path", "m", "--tp-size", "2"]
+
+
+def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "stall-timeout: 2\ndrain_delay: 2\napi-key: k\ntp-size: 4\nwarmup-batch-sizes: [2, 8]"
+    )
+    variables = {
+        f"SMG_SERVICER_{name}": "3" for name in ("STALL_TIMEOUT", "DRAIN_DELAY", "DRAIN_TIMEOUT")
+    }
+    settings = parse("--config", tmp_path / "c.yaml", "--stall-timeout", 1, **variables)
+    assert (settings.stall_timeout, settings.drain_delay, settings.drain_timeout) == (1, 2, 3)
+    assert (settings.api_key, settings.warmup_batch_sizes, settings.engine_config) == (
+        "k",
+        [2, 8],
+        {"tp-size": 4},
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_bytes("port: 4000\r\nworkers: 2\r\n".encode(encoding))
+    assert parse("--config", tmp_path / "c.yaml").port == 4000
+
+
+def test_a_kubernetes_service_link_is_not_taken_for_the_port():
+    assert parse(SMG_SERVICER_PORT="tcp://127.0.0.1:30000").port == 30000
+
+
+@pytest.mark.parametrize(
+    ("argv", "environment", "error"),
+    [
+        (
+            ["--stall-timeout", "10s"],
+            {},
+            "--stall-timeout must be a number of seconds of at least 0.1, not '10s'",
+        ),
+        ([], {"SMG_SERVICER_HANG_TIMEOUT": "nan"}, "SMG_SERVICER_HANG_TIMEOUT must be a number"),
+        (["--workers", 0], {}, "--workers must be a whole number of at least 1"),
+        (["--hang-timeout", 5], {}, "must be longer than --stall-timeout"),
+        (["--port", 65535], {}, "three ports up to 65535"),
+        (["--health-port", 30000], {}, "three ports"),
+        (["--api-key", ""], {}, "--api-key must not be empty"),
+        (["--ssl-ca-certs", "f"], {}, "TLS needs both"),
+        (["--config", "/no/such.yaml"], {}, "cannot read --config"),
+    ],
+)
+def test_bad_settings(argv, environment, error):
+    with pytest.raises(FatalError, match=error):
+        parse(*argv, **environment)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("- a list", "must map flag names"),
+        ("a: [", "not valid YAML"),
+        ("api-key: 0123", "put it in quotes"),
+        ("api-key:", "has no value"),
+        ("enable-metrics: 'no'", "must be true or false"),
+    ],
+)
+def test_bad_files(tmp_path, text, error):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(FatalError, match=error):
+        parse("--config", tmp_path / "c.yaml")

@@ -1,0 +1,122 @@
+# For each alert: series with a sample every 15 s, and all that must be firing at given times.
+# A series without a job has the release's. Pod a is in trouble; the others are near misses.
+
+SmgServicerRankStalled:
+  - series:
+      'smg_servicer_scheduler_state{pod="a", dp_rank="0", state="busy"}': 1x20
+      'smg_servicer_scheduler_state{pod="a", dp_rank="1", state="stalled"}': 0x3 1x7 0x8
+      'smg_servicer_scheduler_state{pod="brief", dp_rank="0", state="stalled"}': 0x4 1 1 0x14
+      'smg_servicer_scheduler_state{job="other", pod="b", dp_rank="0", state="stalled"}': 1x20
+    firing:
+      75s: []
+      90s:
+        - {pod: a, dp_rank: "1", state: stalled, severity: warning,
+           summary: "Rank 1 of a makes no progress, so the pod is not ready."}
+      3m: []
+
+SmgServicerRankHung:
+  - series:
+      'smg_servicer_scheduler_state{pod="a", dp_rank="0", state="hung"}': 0x3 1 stale
+      'smg_servicer_scheduler_state{pod="b", dp_rank="0", state="stalled"}': 1x60
+    firing:
+      45s: []
+      9m:
+        - {pod: a, dp_rank: "0", state: hung, severity: critical,
+           summary: Rank 0 of a was hung within the last 10 minutes.}
+      12m: []
+  - series:
+      'smg_servicer_scheduler_state{pod="a", dp_rank="0", state="dead"}': 0 1
+    firing:
+      15s:
+        - {pod: a, dp_rank: "0", state: dead, severity: critical,
+           summary: Rank 0 of a was dead within the last 10 minutes.}
+
+SmgServicerLoadingStuck:
+  - series:
+      'smg_servicer_phase_age_seconds{pod="a"}': 0+15x100
+      'smg_servicer_phase{pod="a", phase="loading"}': 1x100
+      'smg_servicer_phase_age_seconds{pod="serving"}': 0+15x100
+      'smg_servicer_phase{pod="serving", phase="loading"}': 0x100
+      'smg_servicer_phase{pod="serving", phase="serving"}': 1x100
+    firing:
+      19m: []
+      21m: [{pod: a, severity: warning, summary: Pod a has been loading its model for 21m 0s.}]
+
+SmgServicerWarmupStuck:
+  - series:
+      'smg_servicer_phase_age_seconds{pod="a"}': 0+15x40
+      'smg_servicer_phase{pod="a", phase="warming"}': 1x40
+      'smg_servicer_phase_age_seconds{pod="loading"}': 0+15x40
+      'smg_servicer_phase{pod="loading", phase="loading"}': 1x40
+      'smg_servicer_phase{pod="loading", phase="warming"}': 0x40
+    firing:
+      4m: []
+      6m: [{pod: a, severity: warning, summary: Pod a has been warming up for 6m 0s.}]
+
+SmgServicerShmNearlyFull:
+  - series:
+      'smg_servicer_shm_size_bytes{pod="a"}': 1000x40
+      'smg_servicer_shm_free_bytes{pod="a"}': 50x40
+      'smg_servicer_shm_size_bytes{pod="b"}': 1000x40
+      'smg_servicer_shm_free_bytes{pod="b"}': 150x40
+    firing:
+      4m: []
+      6m: [{pod: a, severity: warning, summary: /dev/shm of a is 95% full.}]
+
+SmgServicerWorkerRestarts:
+  - series:
+      'smg_servicer_worker_restarts_total{pod="a"}': 0x7 1x80
+      'smg_servicer_worker_restarts_total{pod="long ago"}': 3x88
+    firing:
+      1m: []
+      3m:
+        - {pod: a, severity: warning,
+           summary: A worker process of a died within the last 15 minutes.}
+      20m: []
+
+SmgServicerServerRestarts:
+  - series:
+      'smg_servicer_info{pod="a", instance_id="1", model="m"}': 1x7 stale
+      'smg_servicer_info{pod="a", instance_id="2", model=""}': _x8 1x80
+      # The model's name appears once it has loaded.
+      'smg_servicer_info{pod="loaded", instance_id="3", model=""}': 1x3 stale
+      'smg_servicer_info{pod="loaded", instance_id="3", model="m"}': _x4 1x84
+      # A rollout reuses the names of a group's pods, but not their addresses.
+      'smg_servicer_info{pod="rolled", instance="old", instance_id="4"}': 1x3 stale
+      'smg_servicer_info{pod="rolled", instance="new", instance_id="5"}': _x4 1x84
+    firing:
+      90s: []
+      3m:
+        - {pod: a, severity: warning,
+           summary: The server in a restarted within the last 15 minutes.}
+      20m: []
+
+SmgServicerErrorRate:
+  - series:
+      'smg_servicer_rpcs_total{pod="a", method="Generate", code="OK"}': 0+90x40
+      'smg_servicer_rpcs_total{pod="a", method="Generate", code="INTERNAL"}': 0+6x40
+      'smg_servicer_rpcs_total{pod="a", method="Embed", code="UNAVAILABLE"}': 0+4x40
+      'smg_servicer_rpcs_total{pod="a", method="GetLoads", code="OK"}': 0+900x40
+      'smg_servicer_rpcs_total{pod="few", method="Generate", code="OK"}': 0+99x40
+      'smg_servicer_rpcs_total{pod="few", method="Generate", code="INTERNAL"}': 0+1x40
+      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="INTERNAL"}': 0x40
+      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="INVALID_ARGUMENT"}': 0+9x40
+      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="CANCELLED"}': 0+9x40
+      'smg_servicer_rpcs_total{pod="loading", method="Generate", code="INTERNAL"}': 0x40
+      'smg_servicer_rpcs_total{pod="loading", method="HealthCheck", code="UNAVAILABLE"}': 0+1x40
+    firing:
+      4m: []
+      7m: [{pod: a, severity: critical, summary: Pod a fails 10% of its requests.}]
+
+SmgServicerTargetMissing:
+  - series:
+      'up{pod="a"}': 0x60
+      'up{pod="b"}': 1x60
+    firing:
+      9m: []
+      11m: [{pod: a, severity: critical, summary: Prometheus cannot scrape a of models/smg-x.}]
+  - series:
+      'up{job="other", pod="b"}': 1x60
+    firing:
+      9m: []
+      11m: [{severity: critical, summary: Prometheus cannot scrape any pod of models/smg-x.}]

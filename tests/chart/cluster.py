@@ -1,0 +1,120 @@
+"""A real kube-apiserver over etcd, on loopback. It has no controllers and no nodes."""
+
+import contextlib
+import json
+import secrets
+
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from tests.chart.certificates import pem_of
+from tests.chart.helm import NAMESPACE
+from tests.chart.tools import attempt, daemon, program
+from tests.support.server import free_ports
+from tests.support.waiting import wait_until
+
+_CUSTOM_KINDS = {
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
+    "PodMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+}
+
+
+class Cluster:
+    def __init__(self, directory):
+        self.directory = directory
+        self.kubeconfig = directory / "kubeconfig"
+
+    def attempt(self, *arguments, objects=()):
+        flags = ("--kubeconfig", self.kubeconfig, "--cache-dir", self.directory / "cache")
+        text = "\n".join(map(json.dumps, objects))
+        return attempt(program("kubectl"), *flags, "--namespace", NAMESPACE, *arguments, input=text)
+
+    def kubectl(self, *arguments, objects=()):
+        result = self.attempt(*arguments, objects=objects)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def dry_run(self, objects):
+        flags = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
+        return self.attempt("apply", *flags, "--filename", "-", objects=objects)
+
+
+@contextlib.contextmanager
+def running_cluster(directory):
+    cluster, port, token = Cluster(directory), free_ports(), secrets.token_hex(16)
+    clients, peers = f"http://127.0.0.1:{port + 1}", f"http://127.0.0.1:{port + 2}"
+    key, tokens = directory / "accounts.key", directory / "tokens.csv"
+    key.write_text(pem_of(rsa.generate_private_key(65537, 2048)))
+    tokens.write_text(f"{token},tests,tests,system:masters\n")
+    cluster.kubeconfig.touch(0o600)
+    cluster.kubeconfig.write_text(json.dumps(_kubeconfig(port, token)))
+    etcd = [
+        *(program("etcd"), f"--data-dir={directory}/etcd", f"--initial-cluster=default={peers}"),
+        *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
+        *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
+    ]
+    apiserver = [
+        *(program("kube-apiserver"), f"--etcd-servers={clients}", f"--secure-port={port}"),
+        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
+        *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
+        *(f"--cert-dir={directory}", f"--token-auth-file={tokens}", "--authorization-mode=RBAC"),
+        *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+        "--service-account-issuer=tests",
+    ]
+    with (
+        daemon(directory / "etcd.log", *etcd) as check_etcd,
+        daemon(directory / "apiserver.log", *apiserver) as check_apiserver,
+    ):
+
+        def is_ready():
+            check_etcd()
+            check_apiserver()
+            return cluster.attempt("get", "--raw", "/readyz").returncode == 0
+
+        wait_until(is_ready, 90, "the kube-apiserver")
+        _prepare(cluster)
+        yield cluster
+
+
+def _kubeconfig(port, token):
+    server = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+    return {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "tests", "cluster": server}],
+        "users": [{"name": "tests", "user": {"token": token}}],
+        "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+        "current-context": "tests",
+    }
+
+
+def _prepare(cluster):
+    levels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("warn", "enforce")}
+    objects = [
+        {
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": {"name": NAMESPACE, "labels": levels},
+        },
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
+        *(_definition(kind, group) for kind, group in _CUSTOM_KINDS.items()),
+    ]
+    cluster.kubectl("create", "--filename", "-", objects=objects)
+    cluster.kubectl("wait", "--for=condition=Established", "--all", "customresourcedefinitions")
+
+
+def _definition(kind, group):
+    """It registers the kind only. The projects' own schemas are in no package that we install."""
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }

@@ -1,0 +1,66 @@
+"""Rendering the chart, and finding things in the result."""
+
+import json
+import os
+
+import yaml
+
+from tests.chart.tools import attempt, program
+from tests.support.server import ROOT
+
+CHART = ROOT / "charts" / "smg-grpc-servicer"
+EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
+NAMESPACE = "models"
+
+
+def example(name):
+    return yaml.safe_load((CHART / "examples" / f"{name}.yaml").read_text())
+
+
+def helm(*arguments, values, kubeconfig=os.devnull):
+    """Never with the kubeconfig of whoever runs the tests."""
+    flags = ("--namespace", NAMESPACE, "--kubeconfig", kubeconfig, "--values", "-")
+    return attempt(program("helm"), *arguments, *flags, input=json.dumps(values))
+
+
+def render(release="x", **values):
+    result = helm("template", release, CHART, values={"model": "org/name", **values})
+    assert result.returncode == 0, result.stderr
+    return [document for document in yaml.safe_load_all(result.stdout) if document]
+
+
+def one(objects, kind):
+    [found] = [each for each in objects if each["kind"] == kind]
+    return found
+
+
+def pod_templates(objects):
+    """The server's, then the follower's if there is one."""
+    if any(each["kind"] == "Deployment" for each in objects):
+        return [one(objects, "Deployment")["spec"]["template"]]
+    group = one(objects, "LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
+    return [group["leaderTemplate"], group["workerTemplate"]]
+
+
+def container_of(template):
+    [container] = template["spec"]["containers"]
+    return container
+
+
+def as_pod(template, name):
+    metadata = {**template["metadata"], "name": name, "namespace": NAMESPACE}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def selects(labels, template):
+    return labels.items() <= template["metadata"]["labels"].items()
+
+
+def alert_rules(objects):
+    [group] = one(objects, "PrometheusRule")["spec"]["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
+
+
+def dashboard_of(objects):
+    [text] = one(objects, "ConfigMap")["data"].values()
+    return json.loads(text)

@@ -1,0 +1,74 @@
+"""A real Prometheus, configured from the chart's PodMonitor and PrometheusRule."""
+
+import contextlib
+import json
+import urllib.parse
+import urllib.request
+
+from tests.chart.helm import NAMESPACE, one, pod_templates, selects
+from tests.chart.kubelet import port_named
+from tests.chart.tools import daemon, program
+from tests.support.server import free_ports
+from tests.support.waiting import wait_until
+
+POD = "smg-x-0"
+
+
+class Prometheus:
+    def __init__(self, address):
+        self.address = address
+
+    def get(self, path, **parameters):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        with urllib.request.urlopen(url, timeout=10) as response:
+            return json.load(response)["data"]
+
+    def query(self, expression):
+        return self.get("query", query=expression)["result"]
+
+    def firing(self):
+        alerts = self.get("alerts")["alerts"]
+        return {each["labels"]["alertname"]: each for each in alerts if each["state"] == "firing"}
+
+
+def write_rules(directory, objects):
+    path = directory / "rules.yaml"
+    path.write_text(json.dumps(one(objects, "PrometheusRule")["spec"]))
+    return path
+
+
+@contextlib.contextmanager
+def running_prometheus(directory, objects):
+    config = directory / "prometheus.yaml"
+    rules = str(write_rules(directory, objects))
+    config.write_text(json.dumps({"rule_files": [rules], "scrape_configs": [_scrape(objects)]}))
+    prometheus = Prometheus(f"127.0.0.1:{free_ports(1)}")
+    flags = (f"--config.file={config}", f"--storage.tsdb.path={directory}/data")
+    command = (program("prometheus"), *flags, f"--web.listen-address={prometheus.address}")
+    with daemon(directory / "prometheus.log", *command) as check_running:
+
+        def answers():
+            check_running()
+            with contextlib.suppress(OSError):
+                return prometheus.query("vector(1)")
+
+        wait_until(answers, 60, "Prometheus")
+        yield prometheus
+
+
+def _scrape(objects):
+    """As the Prometheus Operator would write it, with a fixed target in place of discovery."""
+    monitor, [template] = one(objects, "PodMonitor")["spec"], pod_templates(objects)
+    assert selects(monitor["selector"]["matchLabels"], template)
+    [endpoint] = monitor["podMetricsEndpoints"]
+    target = f"127.0.0.1:{port_named(template, endpoint['port'])}"
+    return {
+        "job_name": "replaced-by-the-relabeling",
+        "scrape_interval": endpoint["interval"],
+        "metrics_path": endpoint["path"],
+        "static_configs": [{"targets": [target], "labels": {"pod": POD, "namespace": NAMESPACE}}],
+        "relabel_configs": [
+            {key.replace("targetLabel", "target_label"): value for key, value in rule.items()}
+            for rule in endpoint["relabelings"]
+        ],
+    }

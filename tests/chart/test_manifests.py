@@ -1,0 +1,167 @@
+"""What the rendered objects say, and that they agree with each other and with the server."""
+
+import argparse
+import json
+import sys
+
+import pytest
+
+from smg_grpc_servicer import __version__
+from smg_grpc_servicer.cli.serve_settings import parse_settings
+from smg_grpc_servicer.supervisor import supervisor
+from tests.chart.helm import EXAMPLES, container_of, example, one, pod_templates, render, selects
+from tests.chart.kubelet import port_named, resolve
+from tests.chart.tools import run
+
+PARSE_WITH_SGLANG = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser(allow_abbrev=False)
+ServerArgs.add_cli_args(parser)
+parsed = {name: vars(parser.parse_args(argv)) for name, argv in json.load(sys.stdin).items()}
+print(json.dumps(parsed, default=str))
+"""
+
+
+def settings_of(template, node_rank=0):
+    command, environment = resolve(template, lambda name, key: f"{name}/{key}", node_rank)
+    assert command[:2] == ["smg-servicer", "serve"]
+    return parse_settings(argparse.ArgumentParser(allow_abbrev=False), command[2:], environment)
+
+
+def test_the_default_is_one_gpu_on_this_version_of_the_image():
+    objects = render()
+    assert {each["kind"] for each in objects} == {"Deployment", "Service", "PodDisruptionBudget"}
+    [template] = pod_templates(objects)
+    container = container_of(template)
+    assert container["image"] == f"smg-grpc-servicer:{__version__}"
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert "--device=cuda" in container["args"]
+    assert settings_of(template).host == "0.0.0.0"
+    assert template["spec"]["enableServiceLinks"] is False
+    assert one(objects, "Deployment")["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+
+
+def test_shared_memory_is_memory_of_the_given_size():
+    [template] = pod_templates(render(shm={"size": "3Gi"}))
+    mounts = {each["mountPath"]: each["name"] for each in container_of(template)["volumeMounts"]}
+    [volume] = [each for each in template["spec"]["volumes"] if each["name"] == mounts["/dev/shm"]]
+    assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": "3Gi"}
+
+
+def test_every_pod_is_probed_on_the_port_that_its_server_opens():
+    templates = pod_templates(
+        render(nodes=2, ports={"grpc": 9000, "metrics": 9100, "health": 9200})
+    )
+    for rank, template in enumerate(templates):
+        settings = settings_of(template, rank)
+        assert (settings.node_rank, settings.port, settings.health_port) == (rank, 9000, 9200)
+        assert port_named(template, "metrics") == settings.metrics_port == 9100
+        for kind in ("startup", "readiness", "liveness"):
+            assert container_of(template)[f"{kind}Probe"]["grpc"] == {"port": 9200, "service": kind}
+
+
+@pytest.mark.parametrize("drain", [{}, {"delaySeconds": 0, "timeoutSeconds": 3600}])
+def test_the_grace_outlasts_the_slowest_shutdown(drain):
+    [template] = pod_templates(render(drain=drain))
+    settings = settings_of(template)
+    ending = supervisor._WORKER_GRACE + supervisor._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
+    slowest = settings.drain_delay + settings.drain_timeout + ending
+    assert slowest < template["spec"]["terminationGracePeriodSeconds"] < slowest + 10
+
+
+def test_the_drain_delay_outlasts_a_failing_readiness_probe():
+    [template] = pod_templates(render())
+    probe = container_of(template)["readinessProbe"]
+    noticed = probe["periodSeconds"] * probe["failureThreshold"] + probe["timeoutSeconds"]
+    assert settings_of(template).drain_delay > noticed
+
+
+def test_a_slow_start_gets_all_of_its_time():
+    objects = render(health={"startupTimeoutSeconds": 7201})
+    probe = container_of(pod_templates(objects)[0])["startupProbe"]
+    assert 7201 <= probe["periodSeconds"] * probe["failureThreshold"] < 7201 + 5
+    assert one(objects, "Deployment")["spec"]["progressDeadlineSeconds"] > 7201
+
+
+def test_each_secret_reaches_its_setting():
+    names = ("hubToken", "apiKey", "adminApiKey", "tlsKeyPassword")
+    secrets = {name: {"name": "keys", "key": name} for name in names}
+    [template] = pod_templates(render(secrets=secrets, tls={"secretName": "tls"}))
+    settings = settings_of(template)
+    assert (settings.api_key, settings.admin_api_key) == ("keys/apiKey", "keys/adminApiKey")
+    assert settings.ssl_keyfile_password == "keys/tlsKeyPassword"
+    assert resolve(template, lambda name, key: key)[1]["HF_TOKEN"] == "hubToken"
+
+
+def test_extra_arguments_arrive_as_they_were_written():
+    extra = ["--context-length", 1048576, "--mem-fraction-static", 0.85, '--json={"a": "b: c"}']
+    [template] = pod_templates(render(extraArgs=extra))
+    assert settings_of(template).engine_argv[-len(extra) :] == list(map(str, extra))
+
+
+def test_sglang_understands_the_flags_of_every_example():
+    argvs = {
+        name: settings_of(pod_templates(render(**example(name)))[-1]).engine_argv
+        for name in EXAMPLES
+    }
+    output = run(sys.executable, "-c", PARSE_WITH_SGLANG, input=json.dumps(argvs))
+    parsed = json.loads(output.splitlines()[-1])
+    assert [parsed[name]["tp_size"] for name in ("cpu", "production", "multi-node")] == [1, 2, 16]
+    assert parsed["multi-node"]["nnodes"] == 2
+    assert parsed["multi-node"]["dist_init_addr"] == "127.0.0.1:20000"
+    assert parsed["decode"]["disaggregation_mode"] == "decode"
+
+
+def test_followers_are_watched_and_protected_but_get_no_requests():
+    objects = render(nodes=2, monitoring={"podMonitor": {"enabled": True}})
+    leader, follower = pod_templates(objects)
+    service = one(objects, "Service")
+    assert service["spec"]["clusterIP"] == "None"
+    assert selects(service["spec"]["selector"], leader)
+    assert not selects(service["spec"]["selector"], follower)
+    # The controller would take over a Service that had the group's name.
+    assert service["metadata"]["name"] != one(objects, "LeaderWorkerSet")["metadata"]["name"]
+    for kind in ("PodMonitor", "PodDisruptionBudget"):
+        labels = one(objects, kind)["spec"]["selector"]["matchLabels"]
+        assert selects(labels, leader)
+        assert selects(labels, follower)
+        assert not selects(labels, pod_templates(render("other"))[0])
+
+
+def test_the_router_is_told_the_bootstrap_port_of_a_prefill_server():
+    [template] = pod_templates(render(disaggregationMode="prefill", ports={"bootstrap": 9001}))
+    assert template["metadata"]["annotations"] == {"sglang.ai/bootstrap-port": "9001"}
+    assert "--disaggregation-bootstrap-port=9001" in settings_of(template).engine_argv
+
+
+def ingress(objects):
+    return one(objects, "NetworkPolicy")["spec"]["ingress"]
+
+
+def admits_to_every_port(objects, template):
+    peers = [peer for rule in ingress(objects) if "ports" not in rule for peer in rule["from"]]
+    return any(selects(peer["podSelector"]["matchLabels"], template) for peer in peers)
+
+
+def test_the_network_policy_opens_two_ports_and_none_for_an_empty_list():
+    rules = ingress(render(networkPolicy={"enabled": True}))
+    assert [rule["ports"] for rule in rules] == [[{"port": 30000}], [{"port": 30001}]]
+    assert ingress(render(networkPolicy={"enabled": True, "clients": [], "scrapers": []})) == []
+
+
+def test_internal_ports_are_open_only_within_a_group_or_a_pair():
+    group, prefill, decode = (render(n, **example(n)) for n in ("multi-node", "prefill", "decode"))
+    assert all(admits_to_every_port(group, template) for template in pod_templates(group))
+    assert admits_to_every_port(prefill, pod_templates(decode)[0])
+    assert admits_to_every_port(decode, pod_templates(prefill)[0])
+    assert not admits_to_every_port(group, pod_templates(decode)[0])
+
+
+def test_long_release_names_stay_apart_and_leave_room_for_a_stateful_set():
+    first, second = (
+        one(render("r" * 52 + last, nodes=2), "LeaderWorkerSet")["metadata"]["name"]
+        for last in "ab"
+    )
+    assert first != second
+    assert len(f"{first}-999") <= 52

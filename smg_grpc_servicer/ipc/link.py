@@ -13,6 +13,8 @@ import msgspec
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
+# uvloop closes a listener that nothing refers to, at the next garbage collection.
+_listeners: list[asyncio.AbstractServer] = []
 
 
 def frame(message: msgspec.Struct) -> bytes:
@@ -73,5 +75,6 @@ async def connect(path: str, link: Link) -> Link:
     return link
 
 
-async def listen(path: str, make_link: Callable[[], Link]) -> asyncio.AbstractServer:
-    return await asyncio.get_running_loop().create_unix_server(make_link, path)
+async def listen(path: str, make_link: Callable[[], Link]) -> None:
+    """Accept connections for as long as the process lives."""
+    _listeners.append(await asyncio.get_running_loop().create_unix_server(make_link, path))

@@ -11,7 +11,7 @@ BIN := .venv/bin
 # The oldest generator we support, so that the stubs load on every supported runtime.
 STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
 
-.PHONY: install serve test lint stubs
+.PHONY: install serve test test-compat lint stubs bench soak
 
 install: .venv/.sglang-$(SGLANG)
 
@@ -21,6 +21,17 @@ serve: install
 
 test: install
 	$(BIN)/pytest tests/unit tests/contract tests/e2e $(ARGS)
+
+# Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
+test-compat: install
+	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
+	$(BIN)/pytest tests/compat $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -39,4 +50,4 @@ $(UV):
 	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt
 	@rm -f .venv/.sglang-* && touch $@
 
--include deploy.mk
+include deploy.mk

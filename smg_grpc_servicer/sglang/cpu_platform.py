@@ -6,8 +6,10 @@ from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from torch.profiler import ProfilerActivity
 
+from smg_grpc_servicer.sglang.versions import platform_mixins
 
-class PlainCpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
+
+class PlainCpuPlatform(*platform_mixins(), CpuSRTPlatform):  # type: ignore[misc]
     # Out-of-tree platforms get SGLang's pure-torch layers. Llama's rotary embedding
     # otherwise imports a kernel from vllm.
     _enum = PlatformEnum.OOT

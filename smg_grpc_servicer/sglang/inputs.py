@@ -25,8 +25,7 @@ class Inputs:
         self._facts = facts
         self._tokenizer = tokenizer
         self._lone_rooms = itertools.count(1 << 48)
-        full = facts.returns_hidden_states and sgl.get_server_return_hidden_states_mode().is_full()
-        self._hidden_states_mode = True if full else "last"
+        self._hidden_states_mode = True if facts.hidden_states == "full" else "last"
 
     def request(self, rid: str, work: Generate | Embed, sample: int) -> Any:
         fields = self._generate(work, sample) if isinstance(work, Generate) else self._embed(work)

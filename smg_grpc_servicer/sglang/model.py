@@ -58,6 +58,7 @@ class Model:
             "max_total_tokens": scheduler_info["max_total_num_tokens"],
             "vocab_size": versions.token_id_limit(config),
         }
+        hidden = self._sgl.get_server_return_hidden_states_mode()
         batch_limits = (known["max_running_requests"], args.max_queued_requests)
         return EngineFacts(
             sglang_version=self._version,
@@ -77,7 +78,12 @@ class Model:
             has_tokenizer=not args.skip_tokenizer_init,
             has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
             truncates_input=args.allow_auto_truncate,
-            returns_hidden_states=self._sgl.get_server_return_hidden_states_mode().need_capture(),
+            hidden_states="full"
+            if hidden.is_full()
+            else "last"
+            if hidden.need_capture()
+            else "none",
+            hidden_size=config.hidden_size,
             runs_logit_processors=args.enable_custom_logit_processor,
             has_lora=bool(args.enable_lora),
             traces=args.enable_trace,

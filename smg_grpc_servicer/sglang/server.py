@@ -53,4 +53,4 @@ def serve_backend() -> Any:
 def _become_supervisor(argv: list[str]) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, "-m", "smg_grpc_servicer", "serve", *argv])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "smg_grpc_servicer", "serve", *argv])

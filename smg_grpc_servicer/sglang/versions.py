@@ -150,3 +150,22 @@ def prompt_counts(batch: Any, row: int) -> tuple[int | None, int]:
 def embedding(batch: Any, row: int) -> Any:
     tensors = getattr(batch, "tensor_embeddings", None)
     return batch.embeddings[row] if not tensors or tensors[row] is None else tensors[row].tolist()
+
+
+class _ExplicitPools:
+    def get_mha_kv_pool_cls(self) -> Any:
+        return _find("MHATokenToKVPool", ("mem_cache.memory_pool",))
+
+    def get_paged_allocator_cls(self) -> Any:
+        def allocator(size: int, page_size: int, **options: Any) -> Any:
+            if page_size == 1:
+                return _find("TokenToKVPoolAllocator", ("mem_cache.allocator",))(size, **options)
+            paged = _find("PagedTokenToKVPoolAllocator", ("mem_cache.allocator",))
+            return paged(size, page_size=page_size, **options)
+
+        return allocator
+
+
+def platform_mixins() -> tuple[type, ...]:
+    """0.5.21 has no default KV pool for an out-of-tree platform."""
+    return (_ExplicitPools,) if installed_version() == "0.5.21" else ()

@@ -57,7 +57,8 @@ class Processes:
         """
         held, lifeline = os.pipe()
         os.set_inheritable(held, True)
-        argv = [sys.executable, "-m", f"smg_grpc_servicer.{role}", str(os.getpid())]
+        # -P, or a folder in the working directory could stand in for a package.
+        argv = [sys.executable, "-P", "-m", f"smg_grpc_servicer.{role}", str(os.getpid())]
         pid = os.posix_spawn(sys.executable, argv, environment, setsid=True, setsigmask=())
         fcntl.fcntl(held, fcntl.F_SETOWN, -pid)
         fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGKILL)

@@ -23,7 +23,7 @@ from smg_grpc_servicer.supervisor.http import MetricsServer
 from smg_grpc_servicer.supervisor.metrics import own_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
-from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
 from smg_grpc_servicer.supervisor.processes import Process, Processes
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ class Supervisor:
         self._board = Board(stale_after=self._settings.stall_timeout)
         self._manager: Process | None = None
         self._manager_link: Link | None = None
+        # A worker's last message can arrive after its slot has gone to its replacement.
+        self._worker_links: set[Link] = set()
         self._loaded: reports.EngineLoaded | None = None
         self._ending = asyncio.Event()
         self._stopping = False
@@ -132,7 +134,7 @@ class Supervisor:
         return own_metrics(status, self._monitor.evidence, self._pool, self._describe_shm())
 
     def _accept(self) -> Link:
-        return Link(reports.ToSupervisor, self._on_message, lambda link: None)
+        return Link(reports.ToSupervisor, self._on_message, self._worker_links.discard)
 
     def _on_message(self, link: Link, message: object) -> None:
         slot = self._pool.slot_of(link)
@@ -152,13 +154,20 @@ class Supervisor:
                 self._lifecycle.enter("warming", time.monotonic())
                 self._pool.tell(message)
                 self._publish()
-            case reports.Failure() if slot and (slot.is_attached or self._lifecycle.has_served):
-                # One worker's failure must not end the requests of the others.
-                slot.failure = message.cause
+            case reports.Failure() if link in self._worker_links:
+                self._on_worker_failure(slot, message.cause)
             case reports.Failure():
                 self._fail(message.cause)
 
+    def _on_worker_failure(self, slot: Slot | None, cause: str) -> None:
+        if slot is not None:
+            slot.failure = cause
+        # Once the server is up, one worker's failure must not end the requests of the others.
+        if not self._lifecycle.has_served and not (slot and slot.is_attached):
+            self._fail(cause)
+
     def _on_hello(self, link: Link, pid: int) -> None:
+        self._worker_links.add(link)
         now = time.monotonic()
         welcome = self._pool.welcome(
             link, pid, has_served=self._lifecycle.has_served, swept=self._swept

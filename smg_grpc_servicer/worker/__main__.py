@@ -9,20 +9,20 @@ from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.worker.worker import Worker
 
 
-def run_worker(supervisor_pid: int) -> None:
+def run_worker(supervisor_pid: int) -> str:
     instance = args_segment.read(supervisor_pid)
     if instance.settings.is_follower:
         raise FatalError("a follower node has no serving port, and so no workers")
 
-    async def run() -> None:
-        await Worker(instance, supervisor_pid).run()
+    async def run() -> str:
+        return await Worker(instance, supervisor_pid).run()
 
-    uvloop.run(run())
+    return uvloop.run(run())
 
 
 if __name__ == "__main__":
     try:
-        run_worker(int(sys.argv[1]))
-    except FatalError:
-        # The supervisor was told the cause, and prints it.
-        sys.exit(1)
+        # The supervisor prints a failure that it was told of.
+        sys.exit(1 if run_worker(int(sys.argv[1])) else 0)
+    except FatalError as error:
+        sys.exit(f"a worker cannot start: {error}")

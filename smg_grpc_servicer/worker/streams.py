@@ -15,9 +15,6 @@ from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, 
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
 
-# A float in a Python list.
-_BYTES_PER_HIDDEN_VALUE = 32
-
 
 class Sample:
     __slots__ = (
@@ -47,7 +44,7 @@ class Stream:
         self.is_counted = not work.is_warmup
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
         self.started_at = time.monotonic()
-        self.extra_bytes = 0
+        self.logprob_bytes = 0
         self.ready: deque[Sample] = deque()
         self.error: RequestError | None = None
         self.waiter: asyncio.Future[None] | None = None
@@ -145,21 +142,20 @@ class Streams:
                 self._fail(stream, RequestError(finish.code, finish.message))
                 return False
             sample.finish = finish
-            stream.extra_bytes += sum(map(len, finish.hidden_states)) * _BYTES_PER_HIDDEN_VALUE
         if detail.prompt_tokens is not None:
             sample.prompt_tokens, sample.cached_tokens = detail.prompt_tokens, detail.cached_tokens
         sample.reasoning_tokens = detail.reasoning_tokens or sample.reasoning_tokens
         if detail.input_logprobs is not None:
             sample.input_logprobs = encode_input_logprobs(detail.input_logprobs)
-            stream.extra_bytes += len(sample.input_logprobs)
+            stream.logprob_bytes += len(sample.input_logprobs)
         if detail.output_logprobs is not None:
             encoded = encode_output_logprobs(detail.output_logprobs)
             sample.logprobs += encoded
-            stream.extra_bytes += len(encoded)
-        if stream.extra_bytes > self._max_output_bytes:
+            stream.logprob_bytes += len(encoded)
+        if stream.logprob_bytes > self._max_output_bytes:
             # Not RESOURCE_EXHAUSTED: the router would retry it on every other worker.
             message = (
-                f"the logprobs and hidden states that this request asks for exceed "
+                f"the logprobs that this request asks for exceed "
                 f"--max-output-mib ({self._max_output_bytes >> 20})"
             )
             self._fail(stream, RequestError("INVALID_ARGUMENT", message))

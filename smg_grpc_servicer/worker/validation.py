@@ -13,6 +13,8 @@ MAX_ID_CHARACTERS = 1024
 # Texts are tokenized in the request manager, which must not be kept from its other work.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _BYTES_PER_LOGPROB = 8
+# A float in a Python list.
+_BYTES_PER_HIDDEN_VALUE = 32
 
 
 def validate_generate(
@@ -27,8 +29,6 @@ def validate_generate(
         raise invalid("Generate needs a generation model, and this one embeds: use Embed")
     if request.input_embeds:
         raise invalid("input_embeds is not supported: it is unsafe in a batch with token prompts")
-    if request.return_hidden_states and not facts.returns_hidden_states:
-        raise invalid("return_hidden_states needs --enable-return-hidden-states")
     if request.custom_logit_processor and not facts.runs_logit_processors:
         raise invalid("custom_logit_processor needs --enable-custom-logit-processor")
     ids = _prompt(request, facts)
@@ -48,6 +48,8 @@ def validate_generate(
     if request.HasField("data_parallel_rank"):
         work.dp_rank = _rank(request.data_parallel_rank, facts)
     _add_logprob_options(work, request, facts, max_output_bytes)
+    if work.return_hidden_states:
+        _check_hidden_states(work, facts, max_output_bytes)
     return work
 
 
@@ -112,6 +114,20 @@ def _add_logprob_options(
         raise invalid(
             f"top_logprobs_num and token_ids_logprob ask for {values} logprobs from "
             f"logprob_start_len on, and the limit is {max_output_bytes // _BYTES_PER_LOGPROB}"
+        )
+
+
+def _check_hidden_states(work: Generate, facts: EngineFacts, max_output_bytes: int) -> None:
+    if facts.hidden_states == "none":
+        raise invalid("return_hidden_states needs --enable-return-hidden-states")
+    # Checked beforehand: a scheduler sends all of them again with every token.
+    positions = len(work.input_ids) + work.sampling["max_new_tokens"]
+    vectors = work.samples * (positions if facts.hidden_states == "full" else 1)
+    limit = max_output_bytes // (facts.hidden_size * _BYTES_PER_HIDDEN_VALUE)
+    if vectors > limit:
+        raise invalid(
+            f"return_hidden_states asks for up to {vectors} vectors, and the limit is {limit}: "
+            "lower max_new_tokens, or raise --max-output-mib"
         )
 
 

@@ -66,7 +66,8 @@ class Worker:
         self._facts: asyncio.Future[EngineFacts] = loop.create_future()
         self._stopped: asyncio.Future[str] = loop.create_future()
 
-    async def run(self) -> None:
+    async def run(self) -> str:
+        """Return the failure that the supervisor was told of, if there was one."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._leave)
         try:
@@ -85,10 +86,11 @@ class Worker:
             self._streams.fail_all(RequestError("UNAVAILABLE", reason))
         except FatalError as error:
             self._link.send(Failure(str(error)))
-            raise
+            return str(error)
         finally:
             if self._server is not None:
                 await self._server.stop(_STOP_GRACE)
+        return ""
 
     async def _start(self) -> None:
         welcome = await self._welcome

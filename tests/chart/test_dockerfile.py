@@ -122,7 +122,8 @@ def test_any_user_may_add_links_among_flashinfers_kernels_and_nowhere_else(image
 def test_the_entrypoint_serves_passes_the_healthcheck_and_ends_on_sigterm(image, tmp_path):
     # The scripted scheduler is importable from here, and the checkout's package is not.
     (tmp_path / "tests").symlink_to(ROOT / "tests")
-    options = {"command": json.loads(last("ENTRYPOINT")), "env": image.env, "cwd": tmp_path}
+    env = {**image.env, "PYTHONPATH": str(tmp_path)}
+    options = {"command": json.loads(last("ENTRYPOINT")), "env": env, "cwd": tmp_path}
     healthcheck = json.loads(last("HEALTHCHECK").partition(" CMD ")[2])
     with ScriptedServer(tmp_path, "--host=127.0.0.1", markers=["loading"], **options) as server:
         environment = {**image.env, "SMG_SERVICER_HEALTH_PORT": str(server.port + 2)}

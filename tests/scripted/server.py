@@ -4,7 +4,7 @@ import json
 import secrets
 from pathlib import Path
 
-from tests.support.server import Server
+from tests.support.server import ROOT, Server
 from tests.support.waiting import wait_until
 
 ENGINE = "tests.scripted.engine:launch"
@@ -22,7 +22,8 @@ class ScriptedServer(Server):
         for rank in range(ranks):
             self._write_script(rank, script or {})
         engine = ["--engine", ENGINE, "--model-path", self.model, "--dp-size", ranks]
-        super().__init__(directory, *engine, *flags, **options)
+        env = {"PYTHONPATH": str(ROOT), **options.pop("env", {})}
+        super().__init__(directory, *engine, *flags, env=env, **options)
 
     def finish_loading(self):
         (self.model / "loading").unlink()

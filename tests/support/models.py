@@ -99,7 +99,13 @@ def tiny_qwen_vl(folder):
     text = {"vocab_size": 50304, "max_position_embeddings": 1024, "rope_parameters": rope}
     config = hf.Qwen2VLConfig(
         text_config={**_TINY_DECODER, **text},
-        vision_config={"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 128},
+        vision_config={
+            "depth": 1,
+            "embed_dim": 128,
+            "num_heads": 2,
+            "hidden_size": 128,
+            "in_chans": 3,
+        },
         image_token_id=image,
         video_token_id=video,
         vision_start_token_id=start,

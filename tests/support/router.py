@@ -12,14 +12,14 @@ from tests.support.waiting import wait_until
 
 
 class Router:
-    def __init__(self, directory, worker_address, *flags):
+    def __init__(self, directory, worker_url, *flags):
         port = free_ports(2)
         self.url = f"http://127.0.0.1:{port}"
         self.log_path = directory / "router.log"
         command = [
             *(sys.executable, "-m", "smg.launch_router", "--host", "127.0.0.1", "--port", port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
-            *("--worker-urls", f"grpc://{worker_address}", "--worker-startup-check-interval", 1),
+            *("--worker-urls", worker_url, "--worker-startup-check-interval", 1),
             *("--health-check-interval-secs", 1, "--health-success-threshold", 1, *flags),
         ]
         with self.log_path.open("w") as log:

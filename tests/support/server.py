@@ -49,6 +49,17 @@ def is_running(process):
         return False
 
 
+def check_health(address, service):
+    """As a kubelet does it: a new connection, and 1 s. None if there is no answer."""
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        request = health_pb2.HealthCheckRequest(service=service)
+        try:
+            response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=1)
+        except grpc.RpcError:
+            return None
+    return response.status == health_pb2.HealthCheckResponse.SERVING
+
+
 def run_cli(*arguments, **options):
     command = [*CLI, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
@@ -95,8 +106,9 @@ class Server:
                 self.process.wait(20)
             finally:
                 self.process.kill()
-        # pytest shows this if the test has failed.
-        print(self.log[-6000:])
+        # A fixture is not told that its test failed, but pytest then shows what was printed.
+        if error is not None or "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.log[-6000:])
 
     def connect(self, address=None, credentials=None, options=()):
         address, options = address or self.address, [*CHANNEL_OPTIONS, *options]
@@ -125,14 +137,7 @@ class Server:
         return self.process.wait(timeout)
 
     def check(self, service, address=None):
-        """As a kubelet does it: a new connection, and 1 s. None if there is no answer."""
-        with grpc.insecure_channel(address or self.health_address, CHANNEL_OPTIONS) as channel:
-            request = health_pb2.HealthCheckRequest(service=service)
-            try:
-                response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=1)
-            except grpc.RpcError:
-                return None
-        return response.status == health_pb2.HealthCheckResponse.SERVING
+        return check_health(address or self.health_address, service)
 
     def status(self):
         return self.status_stub.GetStatus(

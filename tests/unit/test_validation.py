@@ -63,6 +63,10 @@ def refusal(check, *args, **fields):
         ({"data_parallel_rank": -1}, "data_parallel_rank must be from 0 to 1"),
         ({"input_embeds": [1.0]}, "input_embeds is not supported"),
         ({"return_hidden_states": True}, "--enable-return-hidden-states"),
+        (
+            {"return_hidden_states": True, "facts": {"hidden_states": "full", "hidden_size": 512}},
+            "up to 7 vectors, and the limit is 4",
+        ),
         ({"custom_logit_processor": "x"}, "--enable-custom-logit-processor"),
         ({"disaggregated_params": {"bootstrap_host": "h"}}, "--disaggregation-mode"),
         (

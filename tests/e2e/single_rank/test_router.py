@@ -28,7 +28,7 @@ def router(server, tmp_path_factory):
     template = directory / "chat.jinja"
     template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     flags = ("--policy", "cache_aware", "--model-path", distilgpt2(), "--chat-template", template)
-    with Router(directory, server.address, *flags) as router:
+    with Router(directory, f"grpc://{server.address}", *flags) as router:
         yield router.wait_ready()
 
 

@@ -1,0 +1,1 @@
+"""`make bench` and `make soak`. docs/performance.md explains the method."""

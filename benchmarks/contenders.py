@@ -1,0 +1,87 @@
+"""Starts our server and the baselines, each from a virtual environment of its own."""
+
+import contextlib
+import subprocess
+import sys
+
+import grpc
+import psutil
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from tests.support.models import CPU_FLAGS, tiny_gpt2
+from tests.support.server import CLI, ROOT, Server
+from tests.support.waiting import wait_until
+
+OURS = "ours"
+OURS_NEWEST = "ours, SGLang 1.0.1"
+PYTHON = "incumbent, Python"
+RUST = "incumbent, Rust"
+FLOOR = "bare grpc.aio"
+
+# The incumbent does not run on 1.0.1, and its Rust mode runs only in this combination.
+_ENVIRONMENTS = {
+    OURS: ("ours", "0.5.23"),
+    PYTHON: ("incumbent-python", "0.5.23", "smg-grpc-servicer==0.14.1"),
+    RUST: ("incumbent-rust", "0.5.21", "smg-grpc-servicer==0.14.0", "smg==1.13.0"),
+}
+
+
+def _bin(contender):
+    name, *specification = _ENVIRONMENTS[contender]
+    directory = ROOT / ".tools" / "bench" / name
+    if not (directory / "complete").exists():
+        subprocess.run(
+            [sys.executable, ROOT / "scripts" / "make_env.py", directory, *specification],
+            check=True,
+        )
+        (directory / "complete").touch()
+    return directory / "bin"
+
+
+class Contender(Server):
+    def __exit__(self, *exception):
+        # The baselines do not all end their children, or remove their files.
+        family = self.family() if self.process.poll() is None else []
+        files = {
+            m.path
+            for p in family
+            for m in p.memory_maps()
+            if m.path.startswith("/dev/shm/sglang_loads_")
+        }
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            super().__exit__(*exception)
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for path in files:
+            (ROOT / path).unlink(missing_ok=True)
+
+    def front_end(self):
+        return [
+            process for process in self.family() if not process.name().startswith("sglang::sched")
+        ]
+
+    def is_healthy(self):
+        assert self.process.poll() is None, self.log[-4000:]
+        with contextlib.suppress(grpc.RpcError):
+            return self.stub.HealthCheck(pb.HealthCheckRequest(), timeout=30).healthy
+
+
+@contextlib.contextmanager
+def running(name, directory):
+    flags = ["--model-path", tiny_gpt2(), *CPU_FLAGS, "--max-total-tokens", 32768]
+    env = {}
+    if name == FLOOR:
+        command, flags = (sys.executable, ROOT / "benchmarks" / "floor.py"), []
+    elif name == OURS_NEWEST:
+        command = (*CLI, "serve")
+    elif name == OURS:
+        command = (_bin(name) / "smg-servicer", "serve")
+    else:
+        command = (_bin(name) / "python", "-m", "sglang.launch_server", "--smg-grpc-mode")
+        env = {"SMG_SGLANG_SERVICER_WARMUP": "off"}
+        env |= {"SMG_SGLANG_SERVICER_IMPL": "rust"} if name == RUST else {}
+    # Not from the checkout, where the incumbent's import would find our package.
+    with Contender(directory, *flags, command=command, env=env, cwd=directory) as server:
+        wait_until(server.is_healthy, 400, f"{name} to start")
+        yield server

@@ -1,0 +1,73 @@
+"""Rates that a CPU model cannot reach, on the scripted scheduler."""
+
+import multiprocessing
+import statistics
+import time
+
+import psutil
+
+from benchmarks.contenders import OURS
+from benchmarks.load import metered, resident_mib, run_streams
+from tests.scripted.server import ScriptedServer
+from tests.support.server import check_health, run_cli
+
+SHAPES = ((256, 1000), (2560, 1000), (256, 10_000))
+PROBING_SECONDS = 10
+TENSOR_BYTES = 100_000_000
+
+
+def flat_out(streams, tokens):
+    return f"CPU per token, flat out, {streams} x {tokens} (us)"
+
+
+def measure(directory, rounds, record):
+    with ScriptedServer(directory, "--no-journal", "--vision") as server:
+        server.wait_ready()
+        roles = {
+            role: psutil.Process(server.pids(role)[0])
+            for role in ("supervisor", "worker", "manager")
+        }
+        run_streams(server.address, 256, 100)
+        for number in range(rounds):
+            print(f"scripted scheduler: round {number + 1} of {rounds}", flush=True)
+            for shape in SHAPES:
+                run, cost = metered(roles.values(), server.address, *shape)
+                record(flat_out(*shape), OURS, cost)
+                if shape == SHAPES[0]:
+                    record("tokens/s, flat out", OURS, run.tokens / run.seconds)
+            began = time.perf_counter()
+            assert run_cli("probe", server.health_address).returncode == 0
+            record("probe command (ms)", OURS, (time.perf_counter() - began) * 1000)
+        record("worker memory after 2560 streams (MiB)", OURS, resident_mib([roles["worker"]]))
+
+        pixels = {"data": bytes(TENSOR_BYTES), "shape": [TENSOR_BYTES // 4], "dtype": "float32"}
+        image = {"pixel_values": pixels, "mm_placeholders": [{"offset": 0, "length": 1}]}
+        loads = {
+            "saturated": lambda: run_streams(server.address, 256, 1000),
+            "100 MB tensors": lambda: server.generate(mm_inputs=image),
+        }
+        for name, load in loads.items():
+            times = _checks_during(server.health_address, load)
+            record(f"Check p99, {name} (ms)", OURS, statistics.quantiles(times, n=100)[-1] * 1000)
+            record(f"Check maximum, {name} (ms)", OURS, max(times) * 1000)
+        record("worker memory after 100 MB tensors (MiB)", OURS, resident_mib([roles["worker"]]))
+
+
+def _checks_during(address, load):
+    # In a process of its own, or it would wait for the load's interpreter lock.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(check_health, (address, "readiness"))
+        checks = pool.apply_async(_check_repeatedly, (address,))
+        while not checks.ready():
+            load()
+        return checks.get()
+
+
+def _check_repeatedly(address):
+    times, deadline = [], time.monotonic() + PROBING_SECONDS
+    while time.monotonic() < deadline:
+        began = time.perf_counter()
+        assert check_health(address, "readiness"), "a Check failed, or took over 1 s"
+        times.append(time.perf_counter() - began)
+        time.sleep(0.01)
+    return times

@@ -1,0 +1,201 @@
+"""Mixed requests, cancels, slow readers, worker kills and scheduler freezes, at random."""
+
+import argparse
+import concurrent.futures
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import grpc
+import psutil
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
+
+from tests.scripted.scheduler import expected_tokens
+from tests.scripted.server import ScriptedServer
+from tests.support.calls import completes, generate_request, streamed_tokens
+from tests.support.server import CHANNEL_OPTIONS, ROOT, files_of
+from tests.support.waiting import holds_for, wait_until
+
+CLIENTS = 24
+STALL = 2
+# Allocators keep some of what a peak has taken.
+MEMORY_SLACK_MIB = 10
+IMAGE = {
+    "pixel_values": {"data": bytes(1 << 16), "shape": [1 << 14], "dtype": "float32"},
+    "mm_placeholders": [{"offset": 0, "length": 1}],
+}
+KINDS = (
+    "plain",
+    "plain",
+    "whole",
+    "samples",
+    "logprobs",
+    "image",
+    "invalid",
+    "cancel",
+    "abort",
+    "deadline",
+    "slow",
+)
+
+
+def one_request(stub, rng, kills):
+    """Return how it ended, having checked that it was entitled to."""
+    kind, count = rng.choice(KINDS), rng.randint(2, 300)
+    prompt = [] if kind == "invalid" else [rng.randrange(1000) for _ in range(rng.randint(1, 200))]
+    samples = 3 if kind == "samples" else 1
+    request = generate_request(
+        prompt,
+        count,
+        request_id=f"{rng.getrandbits(64):x}",
+        stream=kind != "whole",
+        return_logprob=kind in ("logprobs", "slow"),
+        mm_inputs=IMAGE if kind == "image" else None,
+        sampling={"n": samples},
+    )
+    call = stub.Generate(request, timeout=rng.uniform(0.001, 0.3) if kind == "deadline" else 60)
+    responses = []
+    try:
+        for response in call:
+            responses.append(response)
+            if len(responses) == 1 and kind == "cancel":
+                call.cancel()
+            elif len(responses) == 1 and kind == "abort":
+                stub.Abort(pb.AbortRequest(request_id=request.request_id), timeout=60)
+            elif len(responses) == 1 and kind == "slow":
+                time.sleep(rng.uniform(0, 1))
+        outcome = "OK"
+    except grpc.RpcError as error:
+        outcome = error.code().name
+        call.cancel()
+    own = {"invalid": "INVALID_ARGUMENT", "cancel": "CANCELLED", "deadline": "DEADLINE_EXCEEDED"}
+    lost_its_worker = outcome == "UNAVAILABLE" and kills.may_have_hit(stub)
+    assert outcome in ("OK", own.get(kind)) or lost_its_worker, (kind, outcome)
+    assert {response.request_id for response in responses} <= {request.request_id}
+    for index in range(samples):
+        tokens = streamed_tokens(responses, index)
+        assert tokens == expected_tokens(prompt, len(tokens), index)
+    if outcome == "OK":
+        assert [complete.index for complete in completes(responses)] == list(range(samples))
+        for complete in completes(responses):
+            made = (
+                complete.completion_tokens
+                if (kind, complete.finish_reason) == ("abort", "abort")
+                else count
+            )
+            assert list(complete.output_ids) == expected_tokens(prompt, made, complete.index)
+            assert kind == "whole" or len(streamed_tokens(responses, complete.index)) == made
+    return outcome
+
+
+class Kills:
+    """A connection may fail only if a worker was killed during its life."""
+
+    def __init__(self):
+        self.last_at = 0.0
+
+    def may_have_hit(self, stub):
+        return self.last_at > stub.connected_at - 1
+
+
+def client(address, rng, kills, done):
+    outcomes = Counter()
+    while not done.is_set():
+        with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+            stub = SglangSchedulerStub(channel)
+            stub.connected_at = time.monotonic()
+            outcomes.update(one_request(stub, rng, kills) for _ in range(5))
+    return outcomes
+
+
+def one_fault(server, rng, kills):
+    def healthy():
+        return server.check("liveness") and server.check("readiness")
+
+    fault = rng.choice(["none", "worker kill", "short freeze", "long freeze"])
+    if fault == "worker kill":
+        # Never worker 0, whose memory has to show any leak.
+        victim = rng.choice(server.pids("worker")[1:])
+        kills.last_at = time.monotonic()
+        os.kill(victim, signal.SIGKILL)
+    elif fault != "none":
+        rank = rng.randrange(2)
+        with server.frozen("scheduler", rank):
+            holds_for(healthy, STALL / 4)
+            if fault == "long freeze":
+                wait_until(lambda: server.states()[rank] == "stalled", STALL * 0.75 + 1)
+                assert (server.check("liveness"), server.check("readiness")) == (True, False)
+                assert server.states()[1 - rank] in ("idle", "busy")
+        wait_until(healthy, 2)
+    holds_for(healthy, rng.uniform(1, 3))
+    return fault
+
+
+def storm(server, seconds, rng):
+    done, kills, faults = threading.Event(), Kills(), Counter()
+    with concurrent.futures.ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [
+            pool.submit(client, server.address, random.Random(rng.random()), kills, done)
+            for _ in range(CLIENTS)
+        ]
+        deadline = time.monotonic() + seconds
+        try:
+            while time.monotonic() < deadline and not any(each.done() for each in clients):
+                faults[one_fault(server, rng, kills)] += 1
+        finally:
+            done.set()
+        outcomes = sum((each.result() for each in clients), Counter())
+    wait_until(lambda: server.metric("warmup_state", state="done") == 3, 60)
+    wait_until(lambda: server.metric("requests_in_flight") == 0 and server.states() == ["idle"] * 2)
+    return outcomes, faults
+
+
+def footprint(server, directory):
+    counts = {"files": len(files_of(server.status().instance_id))}
+    memory = {}
+    for role in ("supervisor", "manager", "worker"):
+        process = psutil.Process(server.pids(role)[0])
+        answer = directory / f"tasks-{process.pid}"
+        answer.unlink(missing_ok=True)
+        process.send_signal(signal.SIGUSR1)
+        wait_until(answer.exists)
+        counts |= {
+            f"{role} tasks": int(answer.read_text()),
+            f"{role} descriptors": process.num_fds(),
+        }
+        memory[role] = round(process.memory_info().rss / 2**20, 1)
+    return counts, memory
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=2026)
+    args = parser.parse_args()
+    rng = random.Random(args.seed)
+    flags = ("--workers", 3, "--stall-timeout", STALL, "--vision", "--no-journal")
+    with tempfile.TemporaryDirectory() as name:
+        env = {"PYTHONPATH": f"{ROOT}:{ROOT}/benchmarks/task_count", "SOAK_DIRECTORY": name}
+        with ScriptedServer(name, *flags, ranks=2, script={"step_time": 0.002}, env=env) as server:
+            server.wait_ready()
+            # The first twentieth fills the pools and caches that then stay.
+            storm(server, args.seconds / 20, rng)
+            counts, memory = footprint(server, Path(name))
+            outcomes, faults = storm(server, args.seconds * 19 / 20, rng)
+            final_counts, final_memory = footprint(server, Path(name))
+            print(f"requests: {dict(outcomes)}\nfaults: {dict(faults)}")
+            print(f"before: {counts}, MiB {memory}\nafter:  {final_counts}, MiB {final_memory}")
+            assert final_counts == counts
+            assert all(final_memory[role] - memory[role] < MEMORY_SLACK_MIB for role in memory)
+            assert "Traceback" not in server.log
+    print("the soak passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from tests.support.calls import completes, failure
+from tests.support.models import greedy_reference, reference_model, tiny_llama
+from tests.support.server import Server
+
+PROMPT = [11, 222, 3333, 44]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    command = (Path(sys.executable).with_name("sglang"), "serve", "--model-type", "smg")
+    flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--lora-backend", "torch_native")
+    with Server(
+        tmp_path_factory.mktemp("lora"), "--model-path", tiny_llama(), *flags, command=command
+    ) as server:
+        yield server.wait_ready()
+
+
+def adapted_tokens():
+    model = copy.deepcopy(reference_model(tiny_llama()))
+    weights = load_file(f"{tiny_llama()}/adapter/adapter_model.safetensors")
+    for number, layer in enumerate(model.model.layers):
+        name = f"base_model.model.model.layers.{number}.self_attn.o_proj.lora_%s.weight"
+        layer.self_attn.o_proj.weight.data += weights[name % "B"] @ weights[name % "A"]
+    return greedy_reference(model, PROMPT, 6)
+
+
+def test_llama_runs_on_a_plain_cpu(server):
+    assert list(server.generate(PROMPT, 6).output_ids) == greedy_reference(
+        reference_model(tiny_llama()), PROMPT, 6
+    )
+
+
+def test_a_preloaded_adapter_is_listed_and_applied(server):
+    (adapter,) = server.stub.ListLoadedLoRAAdapters(
+        pb.ListLoadedLoRAAdaptersRequest()
+    ).loaded_adapters
+    assert adapter.lora_name == "first"
+    adapted = list(server.generate(PROMPT, 6, lora_id=adapter.lora_id).output_ids)
+    assert adapted == adapted_tokens() != list(server.generate(PROMPT, 6).output_ids)
+
+
+def test_loading_and_unloading(server, tmp_path):
+    def load(path):
+        return server.stub.LoadLoRAAdapter(
+            pb.LoadLoRAAdapterRequest(lora_id="id", lora_name="second", lora_path=path)
+        )
+
+    assert not load(str(tmp_path)).success
+    assert "id" in load(f"{tiny_llama()}/adapter").loaded_lora_ids
+    assert not load(f"{tiny_llama()}/adapter").success
+    stream = server.stream(PROMPT, 200, lora_id="id")
+    next(stream)
+    unloaded = server.stub.UnloadLoRAAdapter(
+        pb.UnloadLoRAAdapterRequest(lora_name="second", lora_id="id")
+    )
+    assert (unloaded.success, "id" in unloaded.loaded_lora_ids) == (True, False)
+    (complete,) = completes(stream)
+    assert (complete.completion_tokens, list(complete.output_ids[:6])) == (200, adapted_tokens())
+    assert failure(server.stream, lora_id="id")[0] == "INVALID_ARGUMENT"

@@ -1,0 +1,111 @@
+"""More than one real server at a time."""
+
+import os
+import signal
+import urllib.request
+
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from smg_grpc_servicer.proto.status_pb2 import GetShmNamespaceRequest
+from tests.support.calls import completes, failure, generate_request
+from tests.support.models import greedy_reference, reference_model, tiny_gpt2, tiny_llama
+from tests.support.namespaces import AS_PID_1, needs_unshare
+from tests.support.server import CLI, Server, files_of, free_ports
+from tests.support.waiting import holds_for, wait_until
+
+PROMPT = [11, 222, 3333, 44]
+
+
+def expected(model):
+    return greedy_reference(reference_model(model), PROMPT, 4)
+
+
+@needs_unshare
+def test_two_servers_that_are_both_pid_1_share_one_shm(tmp_path):
+    def start(model):
+        return Server(
+            tmp_path, "--model-path", model, "--workers", 3, command=(*AS_PID_1, *CLI, "serve")
+        )
+
+    with start(tiny_gpt2()) as first, start(tiny_llama()) as second:
+        described = []
+        for server, model in ((first, tiny_gpt2()), (second, tiny_llama())):
+            server.wait_ready()
+            assert [worker.state for worker in server.status().warmup.workers] == ["done"] * 3
+            for _ in range(12):
+                stub = type(server.stub)(server.connect())
+                assert stub.GetModelInfo(pb.GetModelInfoRequest()).model_path == model
+                assert list(
+                    list(stub.Generate(generate_request(PROMPT)))[-1].complete.output_ids
+                ) == expected(model)
+            described.append(server.status_stub.GetShmNamespace(GetShmNamespaceRequest()))
+        assert [shm.pid for shm in described] == [1, 1]
+        assert described[0].shm_namespace_id == described[1].shm_namespace_id
+        assert described[0].args_segment != described[1].args_segment
+
+        dead, alive = first.status().instance_id, second.status().instance_id
+        first.supervisor().kill()
+        first.wait_exit()
+        assert any(path.name.startswith("sglang_loads_") for path in files_of(dead))
+        neighbours_files = files_of(alive)
+        with start(tiny_gpt2()) as third:
+            assert third.status().phase == "loading"
+            assert files_of(dead) == []
+        assert files_of(alive) == neighbours_files
+        assert list(second.generate(PROMPT).output_ids) == expected(tiny_llama())
+
+
+def test_two_nodes_on_loopback(tmp_path):
+    flags = ("--model-path", tiny_llama(), "--tp-size", 2, "--nnodes", 2)
+    flags += ("--dist-init-addr", f"127.0.0.1:{free_ports(8)}")
+    env = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
+    with (
+        Server(tmp_path, *flags, env=env) as leader,
+        Server(tmp_path, *flags, "--node-rank", 1, env=env) as follower,
+    ):
+        assert list(leader.wait_ready().generate(PROMPT).output_ids) == expected(tiny_llama())
+        assert follower.wait_ready().metric("phase", phase="serving") == 1
+        (scheduler,) = follower.pids("scheduler")
+        os.kill(scheduler, signal.SIGKILL)
+        assert follower.wait_exit() == 1
+        assert (
+            f"error: scheduler dp0 tp1 pp0 (pid {scheduler}) was killed by SIGKILL" in follower.log
+        )
+        wait_until(lambda: not leader.check("readiness"), 30)
+
+
+def test_prefill_and_decode_servers_warm_up_and_answer_probes(tmp_path):
+    bootstrap_port = free_ports(1)
+
+    def start(mode):
+        flags = ("--disaggregation-mode", mode, "--disaggregation-bootstrap-port", bootstrap_port)
+        flags += ("--disaggregation-transfer-backend", "mooncake_tcp", "--stall-timeout", 3)
+        # The default backup pins its memory with CUDA.
+        flags += ("--disaggregation-decode-retraction-backup", "none") if mode == "decode" else ()
+        return Server(
+            tmp_path, "--model-path", tiny_llama(), *flags, env={"SGLANG_HOST_IP": "127.0.0.1"}
+        )
+
+    with start("prefill") as prefill, start("decode") as decode:
+        for server in (prefill, decode):
+            server.wait_ready()
+            wait_until(
+                lambda server=server: (
+                    server.metric("health_signals_total", kind="request_backed") >= 2
+                )
+            )
+            assert failure(server.stream)[0] == "INVALID_ARGUMENT"
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{bootstrap_port}/health", timeout=5
+        ) as response:
+            assert response.status == 200
+        peer = {
+            "bootstrap_host": "127.0.0.1",
+            "bootstrap_port": bootstrap_port,
+            "bootstrap_room": 7,
+        }
+        decoding = decode.stream(PROMPT, disaggregated_params=peer)
+        wait_until(lambda: decode.states() == ["waiting_on_peer"])
+        holds_for(lambda: decode.check("readiness"), 7)
+        assert prefill.generate(PROMPT, disaggregated_params=peer).completion_tokens == 1
+        assert list(completes(decoding)[0].output_ids) == expected(tiny_llama())

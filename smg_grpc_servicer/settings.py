@@ -22,6 +22,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     skip_server_warmup: bool = False
     warmup_timeout: float = 600.0
     warmup_budget: float = 60.0
+    warmup_image: str = "on"
     warmup_prompt_lengths: list[int] | None = None
     warmup_batch_sizes: list[int] | None = None
 

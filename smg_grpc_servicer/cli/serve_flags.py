@@ -79,6 +79,7 @@ OWN_FLAGS = (
     Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
     Flag("warmup_timeout", _timeout, "seconds until a worker's warm-up fails"),
     Flag("warmup_budget", _delay, "seconds after which no further engine shape is warmed"),
+    Flag("warmup_image", _choice("on", "off"), "off leaves the image out of the warm-up"),
     Flag("warmup_prompt_lengths", _counts, "prompt lengths to warm, as in 128,2048"),
     Flag("warmup_batch_sizes", _counts, "batch sizes to warm, as in 4,64"),
     Flag("max_inflight_requests", _count, "samples that one worker serves at once"),

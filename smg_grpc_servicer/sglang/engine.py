@@ -63,7 +63,9 @@ class SglangEngine:
         load = self._loads.wait_for_first()
         max_running = load.report["max_running_requests"] if load else None
         self.facts = self._model.facts(scheduler_info, max_running)
-        self._inputs = Inputs(self._sgl, self.facts, self._model.tokenizer)
+        self._inputs = Inputs(
+            self._sgl, self.facts, self._model.tokenizer, self._model.position_processor
+        )
 
     def start(self, events: EngineEvents) -> None:
         drafts = (self._model.args.speculative_num_draft_tokens or 1) - 1

@@ -20,10 +20,13 @@ _ROOM_BITS = 32
 
 
 class Inputs:
-    def __init__(self, sgl: Sglang, facts: EngineFacts, tokenizer: Any) -> None:
+    def __init__(
+        self, sgl: Sglang, facts: EngineFacts, tokenizer: Any, position_processor: Any = None
+    ) -> None:
         self._sgl = sgl
         self._facts = facts
         self._tokenizer = tokenizer
+        self._position_processor = position_processor
         self._lone_rooms = itertools.count(1 << 48)
         self._hidden_states_mode = True if facts.hidden_states == "full" else "last"
 
@@ -36,7 +39,10 @@ class Inputs:
         return kind(
             rid=rid,
             input_text="",
-            mm_inputs=multimodal_inputs(sgl, work.images, sample) if work.images else None,
+            mm_inputs=work.images
+            and multimodal_inputs(
+                sgl, work.images, work.input_ids, sample, self._position_processor
+            ),
             routed_dp_rank=work.dp_rank if self._facts.dp_size > 1 else None,
             lora_id=work.lora_id,
             time_stats=sgl.APIServerReqTimeStats(

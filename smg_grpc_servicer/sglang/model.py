@@ -8,7 +8,7 @@ from typing import Any
 from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.versions import Sglang
-from smg_grpc_servicer.sglang.vision import describe_vision
+from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 
 # Any other text can hold a key, a password, or a URL with either, so it is not reported.
 _PUBLIC_TEXT_ARGS = frozenset(
@@ -33,6 +33,7 @@ class Model:
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
         self.tokenizer: Any = None
+        self.position_processor: Any = None
 
     def load_preprocessors(self) -> None:
         args = self.args
@@ -47,6 +48,10 @@ class Model:
             )
         if self.config.is_multimodal and self.config.is_image_understandable_model:
             self._vision = describe_vision(self._sgl, self.args, self.config.hf_config)
+            if self.config.model_is_mrope:
+                self.position_processor = load_position_processor(
+                    self._sgl, self._server_args, self.config.hf_config
+                )
 
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config

@@ -34,6 +34,7 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
         *("slot_offset", "snapshot_decoder", "zmq_reader_owner"),
     ),
     ("managers.mm_utils",): ("ShmPointerMMData",),
+    ("managers.multimodal_processor",): ("get_mm_processor", "import_processors"),
     ("managers.req_types", "managers.schedule_batch"): (
         *("Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
     ),

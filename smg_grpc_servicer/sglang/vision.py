@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from smg_grpc_servicer.errors import one_line
+from smg_grpc_servicer.errors import invalid, one_line
 from smg_grpc_servicer.ipc.facts import SampleImage, Vision
 from smg_grpc_servicer.ipc.work import Images, Tensor
 from smg_grpc_servicer.sglang.versions import Sglang
@@ -23,9 +23,7 @@ def describe_vision(sgl: Sglang, args: Any, hf_config: Any) -> Vision:
         start_token_id=getattr(hf_config, "vision_start_token_id", None),
     )
     try:
-        processor = sgl.get_processor(
-            args.tokenizer_path, trust_remote_code=args.trust_remote_code, revision=args.revision
-        )
+        processor = _hf_processor(sgl, args)
         small, wide = (_prepare(processor, hf_config, size) for size in _PROBING_SIZES)
     except Exception as error:  # noqa: BLE001 - each model brings its own processor's errors
         logger.warning(
@@ -62,7 +60,22 @@ def _prepare(processor: Any, hf_config: Any, size: tuple[int, int]) -> SampleIma
     return SampleImage(ids, tensors.pop("pixel_values"), tensors, span)
 
 
-def multimodal_inputs(sgl: Sglang, images: Images, sample: int) -> Any:
+def load_position_processor(sgl: Sglang, server_args: Any, hf_config: Any) -> Any:
+    """SGLang's processor for a model whose rotary positions follow an image's rows and columns."""
+    sgl.import_processors("sglang.srt.multimodal.processors")
+    processor = _hf_processor(sgl, sgl.resolving_view(server_args))
+    return sgl.get_mm_processor(hf_config, server_args, processor, "default", skip_mm_pool=True)
+
+
+def _hf_processor(sgl: Sglang, args: Any) -> Any:
+    return sgl.get_processor(
+        args.tokenizer_path, trust_remote_code=args.trust_remote_code, revision=args.revision
+    )
+
+
+def multimodal_inputs(
+    sgl: Sglang, images: Images, input_ids: list[int], sample: int, position_processor: Any
+) -> Any:
     item = sgl.MultimodalDataItem(
         modality=sgl.Modality.IMAGE,
         offsets=[(offset, offset + length - 1) for offset, length in images.spans],
@@ -73,7 +86,16 @@ def multimodal_inputs(sgl: Sglang, images: Images, sample: int) -> Any:
         item.feature = _segment_pointer(sgl, images, images.segments[sample])
     else:
         item.feature = _tensor(images.pixels)
-    return sgl.MultimodalProcessorOutput(mm_items=[item], im_token_id=images.token_id)
+    inputs = sgl.MultimodalProcessorOutput(mm_items=[item], im_token_id=images.token_id)
+    if position_processor is not None:
+        # A scheduler would do this only after it has replaced the image tokens with hashes. It
+        # then finds no image, numbers the positions as text, and answers wrongly without error.
+        try:
+            positions = position_processor.compute_mrope_positions(input_ids, [item])
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise invalid(f"mm_inputs does not fit the prompt: {one_line(error)}") from error
+        inputs.mrope_positions, inputs.mrope_position_delta = positions
+    return inputs
 
 
 def _tensor(tensor: Tensor) -> Any:

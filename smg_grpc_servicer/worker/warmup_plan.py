@@ -29,7 +29,7 @@ def plan_steps(facts: EngineFacts, settings: Settings, *, engine_shapes: bool) -
     longest = max(1, facts.max_input_tokens - _NEW_TOKENS)
     short = min(_SHORT_PROMPT, longest)
     steps = [Step(rank, short) for rank in ranks]
-    sample = facts.vision.sample if facts.vision else None
+    sample = facts.vision.sample if facts.vision and settings.warmup_image == "on" else None
     if sample is not None and len(sample.input_ids) <= longest:
         steps += [Step(rank, with_image=True) for rank in ranks]
     if not engine_shapes:

@@ -17,8 +17,14 @@ PROMPT = [11, 222, 3333, 44]
 def server(tmp_path_factory):
     command = (Path(sys.executable).with_name("sglang"), "serve", "--model-type", "smg")
     flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--lora-backend", "torch_native")
+    env = {"PYTHONPATH": str(Path(__file__).with_name("unpinned"))}
     with Server(
-        tmp_path_factory.mktemp("lora"), "--model-path", tiny_llama(), *flags, command=command
+        tmp_path_factory.mktemp("lora"),
+        "--model-path",
+        tiny_llama(),
+        *flags,
+        command=command,
+        env=env,
     ) as server:
         yield server.wait_ready()
 

@@ -50,7 +50,9 @@ async def wire(sgl, tmp_path):
         "start_disagg_service": lambda: None,
     }
     settings = Settings(stall_timeout=0.1)
-    model = SimpleNamespace(args=args, tokenizer=None, facts=lambda *_: facts)
+    model = SimpleNamespace(
+        args=args, tokenizer=None, position_processor=None, facts=lambda *_: facts
+    )
     engine = SglangEngine(SimpleNamespace(**vars(sgl) | unpublished), model, ports, settings)
     context = zmq.Context()
     sockets = {

@@ -30,6 +30,7 @@ def test_every_rank_gets_an_image_where_the_model_takes_them():
     )
     steps = [step for step in plan_steps(facts, Settings(), engine_shapes=False) if step.with_image]
     assert [step.dp_rank for step in steps] == [0, 1]
+    assert len(plan_steps(facts, Settings(warmup_image="off"), engine_shapes=False)) == 2
     assert validate_generate(build_request(steps[0], facts), facts, 1).images.spans == [(1, 1)]
 
 

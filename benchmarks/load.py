@@ -36,7 +36,7 @@ def resident_mib(processes):
 
 
 def run_streams(address, streams, tokens):
-    """All streams at once on one connection, as a router has. Latencies are medians over streams."""
+    """All at once on one connection, as from a router. Latencies are medians over streams."""
 
     async def one(generate):
         number = next(_numbers)
@@ -47,7 +47,7 @@ def run_streams(address, streams, tokens):
         async for last in generate(request.SerializeToString(), timeout=600):  # noqa: B007
             first = first or time.perf_counter()
         ended = time.perf_counter()
-        assert len(pb.GenerateResponse.FromString(last).complete.output_ids) == tokens
+        assert pb.GenerateResponse.FromString(last).complete.completion_tokens == tokens
         return first - began, (ended - first) / (tokens - 1)
 
     async def run():

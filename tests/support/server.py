@@ -66,7 +66,7 @@ def run_cli(*arguments, **options):
 
 
 class Server:
-    """`command` is what comes before the flags. With `port`, the flags name the ports themselves."""
+    """`command` comes before the flags. With `port`, the flags name the ports themselves."""
 
     def __init__(self, directory, *flags, command=(*CLI, "serve"), env=None, port=None, cwd=ROOT):
         self.port = port or free_ports()

@@ -129,7 +129,7 @@ def test_no_request_kills_the_scheduler_or_hurts_another(server):
                 outcomes.append("OK")
             except grpc.RpcError as error:
                 outcomes.append(error.code().name)
-                assert outcomes[-1] == "INVALID_ARGUMENT", (error.details(), request)
+            assert outcomes[-1] in ("OK", "INVALID_ARGUMENT"), (stream.details(), request)
         assert list(completes(neighbour)[0].output_ids) == expected
 
     send()

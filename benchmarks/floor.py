@@ -16,7 +16,9 @@ HEALTHY = pb.HealthCheckResponse(healthy=True).SerializeToString()
 
 @functools.cache
 def complete(tokens):
-    return pb.GenerateResponse(complete={"output_ids": [1] * tokens, "completion_tokens": tokens}).SerializeToString()
+    return pb.GenerateResponse(
+        complete={"output_ids": [1] * tokens, "completion_tokens": tokens}
+    ).SerializeToString()
 
 
 async def serve(port):

@@ -16,9 +16,14 @@ CPU_FLAGS = (
 
 # Large weights make the output depend on the whole prompt.
 _TINY_DECODER = {
-    "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2,
-    "bos_token_id": 50256, "eos_token_id": 50256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": 50256,
+    "eos_token_id": 50256,
 }
 
 hub_model = functools.cache(fetch_model)

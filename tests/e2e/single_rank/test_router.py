@@ -12,7 +12,9 @@ from tests.support.waiting import wait_until
 
 COMPLETION = {"model": "distilgpt2", "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
 CHAT = {
-    "model": "distilgpt2", "max_tokens": 8, "temperature": 0,
+    "model": "distilgpt2",
+    "max_tokens": 8,
+    "temperature": 0,
     "messages": [{"role": "user", "content": PROMPT}],
 }
 GENERATE = {

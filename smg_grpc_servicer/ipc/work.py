@@ -6,6 +6,9 @@ import msgspec
 
 from smg_grpc_servicer.errors import Code, RequestError
 
+# Workers refuse a longer grammar, and schedulers size their stacks for this one.
+MAX_CONSTRAINT_CHARACTERS = 1 << 18
+
 
 class Tensor(msgspec.Struct):
     dtype: str

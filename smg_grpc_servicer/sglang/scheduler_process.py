@@ -5,14 +5,20 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
+from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.manager.engine import PROBE_PREFIX, WARMUP_PREFIX
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
+
+# xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern or a
+# chain of $refs. The usual 8 MiB overflows, which kills the scheduler. Unused pages cost nothing.
+_THREAD_STACK_BYTES = 1024 * MAX_CONSTRAINT_CHARACTERS
 
 
 @dataclass
@@ -39,6 +45,7 @@ class SchedulerMain:
         sgl = import_sglang()
         _mark_shared_memory(self.instance.id)
         _hide_own_requests(sgl)
+        threading.stack_size(_THREAD_STACK_BYTES)
         logging.getLogger(sgl.Scheduler.__module__).addHandler(_CrashReporter(self.instance, name))
         sgl.run_scheduler_process(server_args, port_args, gpu_id, tp_rank, pp_rank, dp_rank, *rest)
 

@@ -8,13 +8,13 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 
 MAX_SAMPLES = 128
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
-MAX_CONSTRAINT_CHARACTERS = 1 << 20
 MAX_CUSTOM_PARAMS_BYTES = 1 << 16
 
 # Beyond these, logits overflow to infinity, and sampling from NaN kills the whole batch.

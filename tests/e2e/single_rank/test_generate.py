@@ -142,6 +142,19 @@ def test_a_grammar_that_does_not_compile_is_the_clients_fault(server):
     assert failure(server.stream, sampling={"regex": "(unclosed"})[0] == "INVALID_ARGUMENT"
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": "(" * 130_000 + "a" + ")" * 130_000},
+        {"type": "string", "pattern": "a" + "{1}" * 87_000},
+    ],
+    ids=["nested groups", "stacked repeats"],
+)
+def test_a_deep_grammar_does_not_overflow_the_schedulers_stack(server, schema):
+    complete = server.generate(tokens=8, sampling={"json_schema": json.dumps(schema)})
+    assert decode(complete.output_ids).startswith('"a"')
+
+
 def test_reasoning_tokens_are_counted_when_asked(server):
     assert server.generate(tokens=5, require_reasoning=True).reasoning_tokens == 5
     assert server.generate(tokens=5).reasoning_tokens == 0

@@ -9,7 +9,7 @@ from benchmarks.report import report
 def main():
     parts = {"real": real, "scripted": scripted}
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     samples = {}

@@ -1,4 +1,4 @@
-"""Bare grpc.aio on uvloop, writing ready bytes: the least that a Python front end can cost."""
+"""Bare grpc.aio on uvloop, awaiting writes of ready bytes: what the library alone costs."""
 
 import asyncio
 import functools

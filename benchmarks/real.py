@@ -37,13 +37,13 @@ def _one_round(name, server, record):
     if name == FLOOR:
         return
     record("tokens/s, 128 streams", name, many.tokens / many.seconds)
-    for label, runs in (
-        ("128 streams", [many]),
-        ("1 stream", [run_streams(server.address, 1, 64) for _ in range(5)]),
-    ):
-        for run in runs:
-            record(f"first token, {label} (ms)", name, run.first_token * 1000)
-            record(f"inter-token, {label} (ms)", name, run.inter_token * 1000)
+    record("inter-token, 128 streams (ms)", name, many.inter_token * 1000)
+    # A burst's first tokens vary twofold with how the scheduler happens to batch it.
+    for run in [many, *(run_streams(server.address, 128, 8) for _ in range(5))]:
+        record("first token, 128 streams (ms)", name, run.first_token * 1000)
+    for run in [run_streams(server.address, 1, 64) for _ in range(5)]:
+        record("first token, 1 stream (ms)", name, run.first_token * 1000)
+        record("inter-token, 1 stream (ms)", name, run.inter_token * 1000)
 
 
 def _our_own(server, record):

@@ -31,6 +31,7 @@ TARGETS = [
     *((f"Check maximum, {load} (ms)", None, 1000) for load in ("saturated", "100 MB tensors")),
     *((f"{role} memory (MiB)", None, 100) for role in ("supervisor", "worker")),
     ("worker memory after 2560 streams (MiB)", None, 100),
+    ("worker memory after 100 MB tensors (MiB)", None, 100),
     ("idle CPU (% of a core)", None, 1),
     *((flat_out(*shape), (flat_out(*SHAPES[0]), OURS), 1.3) for shape in SHAPES[1:]),
 ]

@@ -50,6 +50,7 @@ def measure(directory, rounds, record):
             times = _checks_during(server.health_address, load)
             record(f"Check p99, {name} (ms)", OURS, statistics.quantiles(times, n=100)[-1] * 1000)
             record(f"Check maximum, {name} (ms)", OURS, max(times) * 1000)
+        time.sleep(1)  # An idle worker gives memory back.
         record("worker memory after 100 MB tensors (MiB)", OURS, resident_mib([roles["worker"]]))
 
 

@@ -10,8 +10,9 @@ from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
-from smg_grpc_servicer.worker.responses import Write, write_responses
+from smg_grpc_servicer.worker.responses import write_responses
 from smg_grpc_servicer.worker.streams import Stream, Streams
 from smg_grpc_servicer.worker.validation import validate_embed, validate_generate
 
@@ -59,7 +60,8 @@ class Inference:
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
         async with self._running(work, trace_headers, warmup_rank) as stream:
-            sample = await stream.next_ready()
+            await stream.wait()
+            sample = stream.take_ready()
         if sample.finish is None or sample.finish.reason == "abort":
             raise RequestError("CANCELLED", "the request was aborted")
         vector = sample.finish.embedding

@@ -1,33 +1,49 @@
 """Writes a stream's output as GenerateResponse messages."""
 
-from collections.abc import Awaitable, Callable
-
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.ipc.work import Finish
+from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
 from smg_grpc_servicer.worker.streams import Sample, Stream
-
-Write = Callable[[bytes], Awaitable[None]]
 
 
 async def write_responses(stream: Stream, request_id: str, write: Write) -> None:
     cursors = [_Cursor(request_id, sample) for sample in stream.samples]
+    eager = EagerWriter(write)
+
+    def send_at_once(sample: Sample) -> bool:
+        if not eager.is_idle():
+            return False
+        if chunk := cursors[sample.index].next_chunk():
+            eager.start(chunk)
+        return True
+
+    stream.send_at_once = send_at_once
     remaining = len(cursors)
-    while remaining:
-        sample = await stream.next_ready()
-        # Read before writing: a sample that finishes meanwhile comes up again.
-        finish = sample.finish
-        if stream.is_incremental and (chunk := cursors[sample.index].next_chunk()):
-            await write(chunk)
-        if finish is not None:
-            await write(_complete(request_id, sample, finish))
-            remaining -= 1
+    try:
+        while remaining:
+            await stream.wait()
+            await eager.flush()
+            sample = stream.take_ready()
+            # Read before writing: a sample that finishes meanwhile comes up again.
+            finish = sample.finish
+            if stream.is_incremental and (chunk := cursors[sample.index].next_chunk()):
+                await write(chunk)
+            if finish is not None:
+                await write(_complete(request_id, sample, finish))
+                remaining -= 1
+    finally:
+        stream.send_at_once = None
+        eager.close()
 
 
 class _Cursor:
     """How much of one sample has been sent."""
 
-    __slots__ = ("_chunk", "_logprob_bytes", "_response", "_sample", "_sent_input", "_tokens")
+    __slots__ = (
+        *("_sample", "_tokens", "_logprob_bytes", "_sent_input"),
+        *("_response", "_chunk", "_token_ids", "_counts"),
+    )
 
     def __init__(self, request_id: str, sample: Sample) -> None:
         self._sample = sample
@@ -37,17 +53,22 @@ class _Cursor:
         # Refilling one message costs half as much as building a new one for each token.
         self._response = pb.GenerateResponse(request_id=request_id, chunk={"index": sample.index})
         self._chunk = self._response.chunk
+        self._token_ids = self._chunk.token_ids
+        self._counts = (0, 0, 0)
 
     def next_chunk(self) -> bytes | None:
         sample, chunk = self._sample, self._chunk
-        tokens = sample.tokens[self._tokens :]
-        if not tokens and len(sample.logprobs) == self._logprob_bytes:
+        unsent = len(sample.tokens) - self._tokens
+        if unsent == 1 == len(self._token_ids):
+            self._token_ids[0] = sample.tokens[-1]
+        elif unsent or len(sample.logprobs) != self._logprob_bytes:
+            self._token_ids[:] = sample.tokens[self._tokens :]
+        else:
             return None
-        chunk.token_ids[:] = tokens
         chunk.completion_tokens = self._tokens = len(sample.tokens)
-        chunk.prompt_tokens = sample.prompt_tokens
-        chunk.cached_tokens = sample.cached_tokens
-        chunk.reasoning_tokens = sample.reasoning_tokens
+        counts = (sample.prompt_tokens, sample.cached_tokens, sample.reasoning_tokens)
+        if counts != self._counts:
+            chunk.prompt_tokens, chunk.cached_tokens, chunk.reasoning_tokens = self._counts = counts
         encoded = self._response.SerializeToString()
         return self._with_logprobs(encoded) if sample.logprobs or sample.input_logprobs else encoded
 

@@ -16,6 +16,7 @@ from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.worker import info
 from smg_grpc_servicer.worker.checks import check_range
+from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.inference import Inference
 from smg_grpc_servicer.worker.kv_events import event_batch
 from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
@@ -31,13 +32,17 @@ class SchedulerService:
     bulletin: Bulletin
     inference: Inference | None = None
 
-    def __init__(self, settings: Settings, board: Board, manager: ManagerClient) -> None:
+    def __init__(
+        self, settings: Settings, board: Board, manager: ManagerClient, corks: Corks
+    ) -> None:
+        self._corks = corks
         self._settings = settings
         self._board = board
         self._manager = manager
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        await self._accepting().generate(request, context.write, self._trace_headers(context))
+        with self._corks.stream_to(context.peer()):
+            await self._accepting().generate(request, context.write, self._trace_headers(context))
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         return await self._accepting().embed(request, self._trace_headers(context))

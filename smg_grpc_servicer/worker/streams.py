@@ -1,18 +1,21 @@
 """The requests that a worker has in flight, and the output that has gathered for each.
 
-Rows are appended to their sample as they arrive, and the handler is woken. There is no queue
-of chunks: a handler that has fallen behind finds several tokens, and sends them as one.
+Rows are appended to their sample as they arrive. If the stream has kept up, they are sent there
+and then; if not, or if the sample ends, the handler is woken. There is no queue of chunks: a
+handler that has fallen behind finds several tokens, and sends them as one.
 """
 
 import asyncio
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
 
 
@@ -47,13 +50,18 @@ class Stream:
         self.logprob_bytes = 0
         self.ready: deque[Sample] = deque()
         self.error: RequestError | None = None
+        # Set only while the handler waits with nothing to do.
         self.waiter: asyncio.Future[None] | None = None
+        # Returns False if the last write is still under way.
+        self.send_at_once: Callable[[Sample], bool] | None = None
 
-    async def next_ready(self) -> Sample:
-        """A sample with output to send. Raises RequestError if the request has failed."""
+    async def wait(self) -> None:
         if not self.ready and self.error is None:
             self.waiter = asyncio.get_running_loop().create_future()
             await self.waiter
+
+    def take_ready(self) -> Sample:
+        """After `wait`, a sample with output to send. Raises RequestError if the request failed."""
         if self.error is not None:
             raise self.error
         sample = self.ready.popleft()
@@ -61,14 +69,15 @@ class Stream:
         return sample
 
     def wake(self) -> None:
-        waiter = self.waiter
+        waiter, self.waiter = self.waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
 
 class Streams:
-    def __init__(self, tally: Tally, max_output_bytes: int) -> None:
+    def __init__(self, tally: Tally, corks: Corks, max_output_bytes: int) -> None:
         self._tally = tally
+        self._corks = corks
         self._max_output_bytes = max_output_bytes
         self._next_key = 0
         self._unfinished: dict[int, Sample] = {}
@@ -108,6 +117,13 @@ class Streams:
             self._fail(stream, error)
 
     def _on_rows(self, rows: list[Row]) -> None:
+        if len(rows) < WORTH_A_CORK:
+            self._deliver(rows)
+        else:
+            with self._corks.corked():
+                self._deliver(rows)
+
+    def _deliver(self, rows: list[Row]) -> None:
         now = time.monotonic()
         stats = self._tally.stats
         find = self._unfinished.get
@@ -128,7 +144,12 @@ class Streams:
                     elif stream.is_incremental:
                         stats.first_token.observe(now - stream.started_at)
                     sample.last_token_at = now
-            if not sample.is_ready and (stream.is_incremental or sample.finish is not None):
+            if sample.finish is None:
+                if not stream.is_incremental:
+                    continue
+                if stream.waiter and stream.send_at_once and stream.send_at_once(sample):
+                    continue
+            if not sample.is_ready:
                 sample.is_ready = True
                 stream.ready.append(sample)
                 stream.wake()

@@ -35,9 +35,11 @@ from smg_grpc_servicer.rpc.tls import Credentials
 from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.shm.names import image_segment_prefix, owner_key, warmup_lock_name
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.inference import Inference
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
 from smg_grpc_servicer.worker.streams import Streams
+from smg_grpc_servicer.worker.tuning import HeapTrimmer, new_threads_do_not_preempt
 from smg_grpc_servicer.worker.warmup import WarmupRunner
 from smg_grpc_servicer.worker.warmup_plan import plan_steps
 
@@ -52,9 +54,11 @@ class Worker:
         self._instance = instance
         self._supervisor_pid = supervisor_pid
         self._tally = Tally()
+        self._heap = HeapTrimmer()
         self._board = Board(stale_after=settings.stall_timeout)
-        self._streams = Streams(self._tally, settings.max_output_mib << 20)
-        self._service = SchedulerService(settings, self._board, self._streams.manager)
+        corks = Corks(settings.port)
+        self._streams = Streams(self._tally, corks, settings.max_output_mib << 20)
+        self._service = SchedulerService(settings, self._board, self._streams.manager, corks)
         self._warmup = WarmupRunner(settings, self._report)
         self._server: grpc.aio.Server | None = None
         self._leaving: asyncio.Task[None] | None = None
@@ -119,15 +123,17 @@ class Worker:
         shm = functools.partial(
             describe_shm, self._instance.id, self._supervisor_pid, welcome.segments_swept
         )
-        server = build_server(
-            [self._service, HealthService(self._board), StatusService(self._board, shm)],
-            [
-                ("grpc.so_reuseport", 1),
-                ("grpc.max_receive_message_length", settings.max_message_mib << 20),
-            ],
-            lambda service: self._count if service is self._service else None,
-            [KeyCheck(settings, self._count)] if settings.api_key or settings.admin_api_key else [],
-        )
+        has_keys = settings.api_key or settings.admin_api_key
+        with new_threads_do_not_preempt():
+            server = build_server(
+                [self._service, HealthService(self._board), StatusService(self._board, shm)],
+                [
+                    ("grpc.so_reuseport", 1),
+                    ("grpc.max_receive_message_length", settings.max_message_mib << 20),
+                ],
+                lambda service: self._count if service is self._service else None,
+                [KeyCheck(settings, self._count)] if has_keys else [],
+            )
         address = settings.address(settings.port)
         try:
             if settings.ssl_certfile:
@@ -149,6 +155,8 @@ class Worker:
                 self._service.bulletin = message
                 self._board.post(ServerStatus.FromString(message.status), message.sent_at)
                 self._report()
+                if not self._in_flight():
+                    self._heap.trim_if_grown()
                 if self._leaving and (self._leaving.done() or not self._in_flight()):
                     self._stop(_LEFT)
             case Welcome():

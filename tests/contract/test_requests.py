@@ -192,3 +192,12 @@ def test_images_go_inline_when_asked(start):
     server.generate(mm_inputs=IMAGE)
     assert server.client_requests()[0]["inline_bytes"] == 4096
     wait_until(lambda: server.metric("image_requests_total", transport="inline_by_flag") == 1)
+
+
+def test_an_idle_worker_gives_back_the_memory_of_large_requests(start):
+    server = start("--vision")
+    worker = psutil.Process(server.pids("worker")[0])
+    pixels = {"data": bytes(100_000_000), "shape": [25_000_000], "dtype": "float32"}
+    for _ in range(3):
+        server.generate(mm_inputs=IMAGE | {"pixel_values": pixels})
+    wait_until(lambda: worker.memory_info().rss < 100 << 20, 10)

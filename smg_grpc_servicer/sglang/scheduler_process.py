@@ -77,7 +77,7 @@ def _mark_shared_memory(instance_id: str) -> None:
 
 
 def _hide_own_requests(sgl: Sglang) -> None:
-    """Keep probes and warm-ups out of the prefix cache, and probes out of logs and counters."""
+    """Our requests skip the prefix cache and the timings; probes skip logs and counters too."""
     enqueue = sgl.Scheduler._add_request_to_queue
     report_prefill = sgl.SchedulerMetricsReporter.report_prefill_stats
 
@@ -85,6 +85,7 @@ def _hide_own_requests(sgl: Sglang) -> None:
     def enqueue_uncached(scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         if req.rid.startswith((PROBE_PREFIX, WARMUP_PREFIX)):
             req.skip_radix_cache_insert = True
+            req.time_stats.enable_metrics = False
         return enqueue(scheduler, req, *args, **kwargs)
 
     @functools.wraps(report_prefill)

@@ -60,7 +60,12 @@ def test_probes_leave_no_mark_on_sglang(server):
     assert server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin).success
 
     def marks():
-        return server.metric("sglang:realtime_tokens_total"), server.log.count("Prefill batch")
+        series = (
+            "realtime_tokens_total",
+            "queue_time_seconds_count",
+            "per_stage_req_latency_seconds_count",
+        )
+        return [server.metric(f"sglang:{n}") for n in series], server.log.count("Prefill batch")
 
     def probes():
         return server.metric("health_signals_total", kind="request_backed")

@@ -16,8 +16,8 @@ from smg_grpc_servicer.manager.engine import PROBE_PREFIX, WARMUP_PREFIX
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
-# xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern or a
-# chain of $refs. The usual 8 MiB overflows, which kills the scheduler. Unused pages cost nothing.
+# xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
+# overflow kills the scheduler, and SGLang's own 64 MiB is barely enough, if the ulimit allows it.
 _THREAD_STACK_BYTES = 1024 * MAX_CONSTRAINT_CHARACTERS
 
 

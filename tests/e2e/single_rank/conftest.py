@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.models import distilgpt2
-from tests.support.server import Server
+from tests.support.server import CLI, Server
 from tests.support.traces import SpanCollector
 from tests.support.waiting import wait_until
 
@@ -33,7 +33,9 @@ def server(tmp_path_factory, collector):
         *("--enable-trace", "--otlp-traces-endpoint", collector.address),
         *("--model-loader-extra-config", json.dumps({"num_threads": 2})),
     ]
-    with Server(directory, *flags) as server:
+    # A hard limit, which SGLang cannot raise, so that deep grammars test our own stack size.
+    command = ("sh", "-c", 'ulimit -s 8192 && exec "$@"', "sh", *CLI, "serve")
+    with Server(directory, *flags, command=command) as server:
         wait_until(lambda: server.check("liveness") and server.check("liveness", server.address))
         server.scrape()
         server.ports_opened_after = time.monotonic() - server.started_at

@@ -110,7 +110,13 @@ def client(address, rng, kills, done):
         with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             stub = SglangSchedulerStub(channel)
             stub.connected_at = time.monotonic()
-            outcomes.update(one_request(stub, rng, kills) for _ in range(5))
+            # Some connections carry many streams at once, as a router's does.
+            with concurrent.futures.ThreadPoolExecutor(rng.choice([1, 1, 1, 16])) as pool:
+                calls = [
+                    pool.submit(one_request, stub, random.Random(rng.random()), kills)
+                    for _ in range(16)
+                ]
+            outcomes.update(call.result() for call in calls)
     return outcomes
 
 
@@ -118,12 +124,14 @@ def one_fault(server, rng, kills):
     def healthy():
         return server.check("liveness") and server.check("readiness")
 
-    fault = rng.choice(["none", "worker kill", "short freeze", "long freeze"])
+    # Never worker 0, whose memory has to show any leak. The others may all be backing off.
+    victims = server.pids("worker")[1:]
+    fault = rng.choice(
+        ["none", "short freeze", "long freeze", "worker kill" if victims else "none"]
+    )
     if fault == "worker kill":
-        # Never worker 0, whose memory has to show any leak.
-        victim = rng.choice(server.pids("worker")[1:])
         kills.last_at = time.monotonic()
-        os.kill(victim, signal.SIGKILL)
+        os.kill(rng.choice(victims), signal.SIGKILL)
     elif fault != "none":
         rank = rng.randrange(2)
         with server.frozen("scheduler", rank):

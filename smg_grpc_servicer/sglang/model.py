@@ -1,5 +1,6 @@
 """The model's true facts, from its configuration and from the loaded schedulers."""
 
+import functools
 import json
 import os
 import re
@@ -47,11 +48,25 @@ class Model:
                 revision=args.revision,
             )
         if self.config.is_multimodal and self.config.is_image_understandable_model:
-            self._vision = describe_vision(self._sgl, self.args, self.config.hf_config)
-            if self.config.model_is_mrope:
-                self.position_processor = load_position_processor(
-                    self._sgl, self._server_args, self.config.hf_config
-                )
+            self._load_vision()
+
+    def _load_vision(self) -> None:
+        sgl, args, hf_config = self._sgl, self.args, self.config.hf_config
+
+        # On demand: only a model that needs it for its positions may fail for want of it.
+        @functools.cache
+        def hf_processor() -> Any:
+            return sgl.get_processor(
+                args.tokenizer_path,
+                trust_remote_code=args.trust_remote_code,
+                revision=args.revision,
+            )
+
+        self._vision = describe_vision(sgl, args, hf_config, hf_processor)
+        if self.config.model_is_mrope:
+            self.position_processor = load_position_processor(
+                sgl, self._server_args, hf_config, hf_processor()
+            )
 
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config

@@ -1,6 +1,7 @@
 """Images: what the model takes, and SGLang's form of a request's tensors."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from smg_grpc_servicer.errors import invalid, one_line
@@ -14,7 +15,9 @@ _NOT_IMAGE_DATA = ("input_ids", "attention_mask", "token_type_ids", "mm_token_ty
 _PROBING_SIZES = ((112, 112), (1008, 336))
 
 
-def describe_vision(sgl: Sglang, args: Any, hf_config: Any) -> Vision:
+def describe_vision(
+    sgl: Sglang, args: Any, hf_config: Any, load_hf_processor: Callable[[], Any]
+) -> Vision:
     vision = Vision(
         # Only in this case do the schedulers map a segment that they are sent.
         shared_memory=sgl.determine_tensor_transport_mode() != "default"
@@ -23,7 +26,7 @@ def describe_vision(sgl: Sglang, args: Any, hf_config: Any) -> Vision:
         start_token_id=getattr(hf_config, "vision_start_token_id", None),
     )
     try:
-        processor = _hf_processor(sgl, args)
+        processor = load_hf_processor()
         small, wide = (_prepare(processor, hf_config, size) for size in _PROBING_SIZES)
     except Exception as error:  # noqa: BLE001 - each model brings its own processor's errors
         logger.warning(
@@ -60,17 +63,10 @@ def _prepare(processor: Any, hf_config: Any, size: tuple[int, int]) -> SampleIma
     return SampleImage(ids, tensors.pop("pixel_values"), tensors, span)
 
 
-def load_position_processor(sgl: Sglang, server_args: Any, hf_config: Any) -> Any:
+def load_position_processor(sgl: Sglang, server_args: Any, hf_config: Any, processor: Any) -> Any:
     """SGLang's processor for a model whose rotary positions follow an image's rows and columns."""
     sgl.import_processors("sglang.srt.multimodal.processors")
-    processor = _hf_processor(sgl, sgl.resolving_view(server_args))
     return sgl.get_mm_processor(hf_config, server_args, processor, "default", skip_mm_pool=True)
-
-
-def _hf_processor(sgl: Sglang, args: Any) -> Any:
-    return sgl.get_processor(
-        args.tokenizer_path, trust_remote_code=args.trust_remote_code, revision=args.revision
-    )
 
 
 def multimodal_inputs(

@@ -11,12 +11,14 @@ Code = Literal[
     "INTERNAL",
     "INVALID_ARGUMENT",
     "NOT_FOUND",
+    "OUT_OF_RANGE",
     "PERMISSION_DENIED",
     "RESOURCE_EXHAUSTED",
     "UNAUTHENTICATED",
     "UNAVAILABLE",
     "UNIMPLEMENTED",
 ]
+Trailers = tuple[tuple[str, str], ...]
 
 
 class FatalError(Exception):
@@ -26,10 +28,11 @@ class FatalError(Exception):
 class RequestError(Exception):
     """One call ends with this gRPC status; nothing else is affected."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, trailers: Trailers = ()) -> None:
         super().__init__(message)
         self.code: Code = code
         self.message = message
+        self.trailers = trailers
 
 
 def invalid(message: str) -> RequestError:

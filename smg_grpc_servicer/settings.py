@@ -6,8 +6,9 @@ import msgspec
 class Settings(msgspec.Struct, kw_only=True, frozen=True):
     host: str = "127.0.0.1"
     port: int = 30000
-    metrics_port: int = 30001
-    health_port: int = 30002
+    # 0 lets the kernel choose, and None turns the port off.
+    metrics_port: int | None = 30001
+    health_port: int | None = 30002
     workers: int = 1
     node_rank: int = 0
     log_level: str = "info"
@@ -23,6 +24,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     warmup_timeout: float = 600.0
     warmup_budget: float = 60.0
     warmup_image: str = "on"
+    warmup_features: str = "auto"
     warmup_prompt_lengths: list[int] | None = None
     warmup_batch_sizes: list[int] | None = None
 

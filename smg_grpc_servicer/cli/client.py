@@ -12,7 +12,10 @@ SERVING_ADDRESS = "127.0.0.1:30000"
 
 
 def health_address() -> str:
-    return f"127.0.0.1:{os.environ.get('SMG_SERVICER_HEALTH_PORT', '30002')}"
+    port = os.environ.get("SMG_SERVICER_HEALTH_PORT", "").strip().lower()
+    if port in ("0", "off"):
+        return SERVING_ADDRESS
+    return f"127.0.0.1:{port if port.isdecimal() else 30002}"
 
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:

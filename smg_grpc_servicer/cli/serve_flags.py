@@ -62,6 +62,17 @@ def _counts(text: str) -> list[object]:
     return [_count(word) for word in text.replace(",", " ").split()]
 
 
+def _side_port(text: str) -> float | None:
+    if text.lower() == "off":
+        return None
+    return _number(int, 0, 65535, "a port up to 65535, 0 for any free one, or off")(text)
+
+
+def _log_level(text: str) -> str:
+    level = {"warn": "warning", "fatal": "critical", "notset": "debug"}.get(text.lower(), text)
+    return _choice("debug", "info", "warning", "error", "critical")(level)
+
+
 _port = _number(int, 1, 65535, "a port from 1 to 65535")
 _count = _number(int, 1, 2**31 - 1, "a whole number of at least 1")
 _mebibytes = _number(int, 1, 2047, "a whole number of MiB from 1 to 2047")
@@ -69,8 +80,13 @@ _timeout = _number(float, 0.1, 1e9, "a number of seconds of at least 0.1")
 _delay = _number(float, 0, 1e9, "a number of seconds of at least 0")
 
 OWN_FLAGS = (
-    Flag("metrics_port", _port, "HTTP /metrics (default: port + 1)", ("--smg-http-sidecar-port",)),
-    Flag("health_port", _port, "plaintext Health and Status (default: port + 2)"),
+    Flag(
+        "metrics_port",
+        _side_port,
+        "HTTP /metrics; 0 for any free port, or off (default: port + 1)",
+        ("--smg-http-sidecar-port",),
+    ),
+    Flag("health_port", _side_port, "plaintext Health and Status; likewise (default: port + 2)"),
     Flag("workers", _count, "processes behind the serving port", ("--tokenizer-worker-num",)),
     Flag("stall_timeout", _timeout, "seconds without progress until readiness fails"),
     Flag("hang_timeout", _timeout, "seconds without progress until liveness fails"),
@@ -80,6 +96,11 @@ OWN_FLAGS = (
     Flag("warmup_timeout", _timeout, "seconds until a worker's warm-up fails"),
     Flag("warmup_budget", _delay, "seconds after which no further engine shape is warmed"),
     Flag("warmup_image", _choice("on", "off"), "off leaves the image out of the warm-up"),
+    Flag(
+        "warmup_features",
+        _choice("auto", "on", "off"),
+        "warm sampling, penalties, logprobs and a grammar; auto does on an accelerator",
+    ),
     Flag("warmup_prompt_lengths", _counts, "prompt lengths to warm, as in 128,2048"),
     Flag("warmup_batch_sizes", _counts, "batch sizes to warm, as in 4,64"),
     Flag("max_inflight_requests", _count, "samples that one worker serves at once"),
@@ -93,7 +114,7 @@ SHARED_FLAGS = (
     Flag("host", _text, "address of all three ports"),
     Flag("port", _port, "the serving port"),
     Flag("node_rank", _number(int, 0, 2**31 - 1, "0 or more"), "above 0, this node follows node 0"),
-    Flag("log_level", _choice("debug", "info", "warning", "error", "critical"), "log level"),
+    Flag("log_level", _log_level, "log level"),
     Flag("enable_metrics", None, "add SGLang's own series to /metrics"),
     Flag("skip_server_warmup", None, "turn ready without a warm-up"),
     Flag("api_key", _key, "bearer token for every RPC but health", secret=True),

@@ -1,6 +1,7 @@
 """Settings from the command line, then the --config file, then the environment."""
 
 import argparse
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,9 @@ from smg_grpc_servicer.cli.serve_flags import (
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+_INCUMBENTS_PREFIX = "SMG_SGLANG_SERVICER_"
 _FLAGS = (*SHARED_FLAGS, *OWN_FLAGS, *HIDDEN_FLAGS)
 # Not --port and --host: Kubernetes sets SMG_SERVICER_PORT beside a Service of that name.
 _FROM_ENVIRONMENT = (*OWN_FLAGS, *(flag for flag in SHARED_FLAGS if flag.secret))
@@ -28,6 +32,8 @@ def parse_settings(
     parser: argparse.ArgumentParser, argv: list[str], environment: Mapping[str, str] = os.environ
 ) -> Settings:
     _add_flags(parser)
+    if argv and not argv[0].startswith("-"):
+        argv = ["--model-path", *argv]
     parsed, engine_argv = parser.parse_known_args(argv)
     config = _read_config(parsed.config) if parsed.config else {}
     values: dict[str, Any] = {}
@@ -44,6 +50,12 @@ def parse_settings(
         ]
         if given := [(source, value) for source, value in sources if value is not None]:
             values[flag.name] = _convert(flag, *given[0])
+    if "warmup_timeout" not in values and (seconds := _sglang_warmup_timeout(environment)) > 0:
+        values["warmup_timeout"] = seconds
+    if ignored := sorted(name for name in environment if name.startswith(_INCUMBENTS_PREFIX)):
+        logger.warning(
+            "ignoring %s: only the PyPI package reads such variables", ", ".join(ignored)
+        )
     model = parsed.model_path or next(
         (config[k[2:]] for k in _MODEL_FLAGS if k[2:] in config), None
     )
@@ -61,12 +73,22 @@ def parse_settings(
     return settings
 
 
+def _sglang_warmup_timeout(environment: Mapping[str, str]) -> float:
+    text = environment.get("SGLANG_WARMUP_TIMEOUT", "0")
+    try:
+        return float(text)
+    except ValueError:
+        # As SGLang does.
+        logger.warning("ignoring SGLANG_WARMUP_TIMEOUT: %r is not a number of seconds", text)
+        return 0
+
+
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Every other flag goes to SGLang; `sglang serve --help` lists them. Our own flags and the "
         "secrets can also be set as variables, such as SMG_SERVICER_STALL_TIMEOUT."
     )
-    parser.usage = "%(prog)s --model-path MODEL [FLAG ...]"
+    parser.usage = "%(prog)s [--model-path] MODEL [FLAG ...]"
     parser.add_argument(*_MODEL_FLAGS, metavar="MODEL", help="a folder, or a name on the model hub")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, ours and SGLang's")
     for flag in _FLAGS:
@@ -121,7 +143,8 @@ def _check_model(model: object) -> None:
 
 def _check_together(settings: Settings) -> None:
     ports = (settings.port, settings.metrics_port, settings.health_port)
-    if len(set(ports)) < len(ports) or max(ports) > 65535:
+    fixed = [port for port in ports if port]
+    if len(set(fixed)) < len(fixed) or max(fixed) > 65535:
         raise FatalError(
             f"--port, --metrics-port and --health-port must be three ports up to 65535, not {ports}"
         )

@@ -90,7 +90,16 @@ def render(status: ServerStatus) -> Group:
         ),
         _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
     )
-    return Group(heading, *(table for table in tables if table.row_count))
+    return Group(heading, *(table for table in tables if table.row_count), *_warmup_steps(status))
+
+
+def _warmup_steps(status: ServerStatus) -> list[Text]:
+    workers = status.warmup.workers
+    steps = {
+        "Warmed": dict.fromkeys(name for worker in workers for name in worker.steps_run),
+        "Not warmed": dict.fromkeys(name for worker in workers for name in worker.steps_skipped),
+    }
+    return [Text(f"{label}: {', '.join(names)}") for label, names in steps.items() if names]
 
 
 def _rank_row(rank: Rank) -> tuple[object, ...]:

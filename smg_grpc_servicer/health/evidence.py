@@ -19,10 +19,16 @@ class Load(msgspec.Struct, kw_only=True):
     # Waiting for the prefill or decode peer to show up, and for it to move the KV cache.
     awaiting_peer: int = 0
     transferring: int = 0
+    # The last attempt to admit a request found it waiting for its cached prefix to be fetched.
+    waits_on_storage: bool = False
     used_tokens: int = 0
     # Counters that rise with prefill and decode steps.
     prefill_work: float = 0.0
     decode_work: float = 0.0
+    # Steps that had a request other than a probe in them.
+    steps: int = 0
+    # Under DP attention, steps that an empty rank runs because another rank has work.
+    idle_steps: int = 0
     # Fields of the router's SchedulerLoad, by name.
     report: dict[str, Any] = {}
 
@@ -38,16 +44,19 @@ class Load(msgspec.Struct, kw_only=True):
 
     @property
     def only_waits_on_peer(self) -> bool:
-        # Transfers hold KV memory, so a queue behind them is the peer's doing too.
+        # Transfers and prefetches hold KV memory, so a queue behind them is their doing too.
         return not self.running and bool(
-            self.transferring or (self.awaiting_peer and not self.queued)
+            self.transferring
+            or (self.waits_on_storage and self.queued)
+            or (self.awaiting_peer and not self.queued)
         )
 
     def advanced_from(self, earlier: "Load") -> bool:
-        # SGLang 0.5.x leaves steps of over 2 s out of its counters, hence the KV cache's growth.
         # A shrinking queue would not do: our own cancels shrink it.
         return (
-            self.prefill_work > earlier.prefill_work
+            self.steps > earlier.steps
+            or (self.idle_steps > earlier.idle_steps and self.is_idle)
+            or self.prefill_work > earlier.prefill_work
             or self.decode_work > earlier.decode_work
             or self.used_tokens > earlier.used_tokens
         )
@@ -68,9 +77,12 @@ class RankEvidence(msgspec.Struct, kw_only=True):
     tokens_at: float | None = None
     probe_sent_at: float | None = None
     probe_error: str = ""
+    # Its last numbers were not finite.
+    computes_nan: bool = False
     maintenance: Maintenance | None = None
     load: Load | None = None
     load_at: float = 0.0
+    load_is_missing: bool = False
     requestless_signals: int = 0
     request_backed_signals: int = 0
 

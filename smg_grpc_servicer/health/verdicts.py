@@ -2,7 +2,7 @@
 
 A rank is judged by one number: how long it has owed progress. A turning loop does not stop
 that clock, because a queue that is never admitted also turns. Only work stops it, or an excuse:
-nothing to do, a peer to wait for, or a control call of ours.
+nothing to do, a peer or storage to wait for, or a control call of ours.
 """
 
 from typing import Literal, NamedTuple
@@ -81,6 +81,8 @@ def judge_rank(evidence: RankEvidence, now: float, timeouts: Timeouts) -> RankVe
             rank, state, f"no progress for {now - evidence.progress_at:.1f} s: {cause}"
         )
     if load is not None and load.only_waits_on_peer:
+        if load.waits_on_storage:
+            return RankVerdict(rank, "waiting_on_peer", f"{load.queued} requests wait for storage")
         waiting = load.awaiting_peer + load.transferring
         return RankVerdict(rank, "waiting_on_peer", f"{waiting} requests wait for a peer")
     sent_tokens = evidence.tokens_at is not None and now - evidence.tokens_at < _BUSY_AFTER_TOKENS
@@ -96,6 +98,10 @@ def _why_stuck(evidence: RankEvidence, now: float, timeouts: Timeouts) -> str:
         return f"its loop has been silent for {silence:.1f} s"
     if evidence.probe_error:
         return f"probes fail ({evidence.probe_error})"
+    if evidence.computes_nan:
+        return "the model's numbers are not finite"
+    if evidence.load_is_missing:
+        return "it sends no output, and its load samples cannot be read"
     if evidence.load is not None and evidence.load.queued and not evidence.load.running:
         return f"its loop turns, but its queue of {evidence.load.queued} is never admitted"
     if evidence.probe_sent_at is not None:

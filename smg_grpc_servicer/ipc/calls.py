@@ -63,11 +63,21 @@ class ReadKvEvents(msgspec.Struct, tag=True):
     position: int
 
 
+class KvSnapshotPart(msgspec.Struct, array_like=True):
+    """The fields of the router's KvSnapshotChunk."""
+
+    index: int
+    count: int
+    blocks: int
+    unknown_before: int
+
+
 class KvBatch(msgspec.Struct, array_like=True):
     dp_rank: int
     sequence: int
     # As SGLang published it.
     payload: bytes
+    snapshot: KvSnapshotPart | None = None
 
 
 # The operations that every scheduler takes part in.

@@ -28,6 +28,9 @@ class Vision(msgspec.Struct, kw_only=True):
     merge_size: int | None = None
     # Whether every image has the sample's shape and token count.
     fixed_size: bool = False
+    # A further size to warm, for models that take several.
+    larger_sample: SampleImage | None = None
+    max_images: int | None = None
 
 
 class EngineFacts(msgspec.Struct, kw_only=True):
@@ -45,6 +48,10 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     disaggregation: Literal["null", "prefill", "decode"] = "null"
     needs_bootstrap: bool = False
     vision: Vision | None = None
+    # Why a model that could take images is served without them.
+    text_only_reason: str = ""
+    # Whether a prefill server takes a request's rank from its room, whatever it is pinned to.
+    follows_room: bool = False
 
     has_tokenizer: bool = True
     has_grammar: bool = True
@@ -53,6 +60,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     hidden_size: int = 0
     runs_logit_processors: bool = False
     has_lora: bool = False
+    max_adapters: int | None = None
     traces: bool = False
     tokenizer_dir: str | None = None
 

@@ -19,6 +19,8 @@ class Warmup(msgspec.Struct):
     steps_done: int = 0
     steps_total: int = 0
     error: str = ""
+    steps_run: list[str] = []
+    steps_skipped: list[str] = []
 
     @property
     def is_warm(self) -> bool:
@@ -59,6 +61,9 @@ class WorkerReport(msgspec.Struct, tag=True):
     warmup: Warmup
     # What happened since the last report.
     stats: RequestStats | None
+    # Of the samples that have no token yet.
+    prefill_pending_tokens: int = 0
+    has_streams: bool = False
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -81,6 +86,13 @@ class Bulletin(msgspec.Struct, tag=True):
     signal_at: float | None
     in_flight: int
     started_at: float
+    # As in a WorkerReport, over all workers.
+    prefill_pending_tokens: int = 0
+    has_streams: bool = False
+
+
+class Warmed(msgspec.Struct, tag=True):
+    """For the request manager, when the server begins to serve."""
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -88,4 +100,4 @@ class Stop(msgspec.Struct, tag=True):
 
 
 ToSupervisor: Any = EngineProcess | EngineLoaded | EngineReport | Failure | Hello | WorkerReport
-FromSupervisor: Any = Welcome | EngineLoaded | Bulletin | Stop
+FromSupervisor: Any = Welcome | EngineLoaded | Bulletin | Warmed | Stop

@@ -1,6 +1,7 @@
 """Inference, as it passes between a worker and the request manager."""
 
-from typing import Any
+import itertools
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,6 +16,21 @@ class Tensor(msgspec.Struct):
     shape: list[int]
     data: bytes
 
+    def row(self, index: int) -> "Tensor":
+        size = len(self.data) // self.shape[0]
+        return Tensor(
+            self.dtype, [1, *self.shape[1:]], self.data[index * size : (index + 1) * size]
+        )
+
+
+class ImagePart(msgspec.Struct):
+    """What the prefix cache takes for one image."""
+
+    # Its share of the first dimension of the pixels.
+    rows: int
+    # Of its pixels and its other tensors, so that the cache tells it apart without reading them.
+    digest: int = 0
+
 
 class Images(msgspec.Struct, kw_only=True):
     pixels: Tensor
@@ -22,10 +38,33 @@ class Images(msgspec.Struct, kw_only=True):
     # Offset and length of each image's placeholder tokens.
     spans: list[tuple[int, int]]
     token_id: int | None
-    # Of every tensor, so that the prefix cache tells images apart without reading them.
+    # One for each span, or one for them all where the model's layout is unknown.
+    parts: list[ImagePart] = []
+    # Of the single part that stands in if none is given.
     digest: int = 0
-    # One name in /dev/shm for each sample, in place of `pixels.data`.
+    # In place of `pixels.data`, a name in /dev/shm for each part of the first sample, then for
+    # each of the second, and so on.
     segments: list[str] = []
+
+    def __post_init__(self) -> None:
+        self.parts = self.parts or [ImagePart(self.pixels.shape[0], self.digest)]
+
+    def segments_of(self, sample: int) -> list[str]:
+        count = len(self.parts)
+        return self.segments[sample * count : (sample + 1) * count]
+
+    def pixels_by_part(self) -> list[memoryview]:
+        data = memoryview(self.pixels.data)
+        row_bytes = len(data) // self.pixels.shape[0]
+        ends = itertools.accumulate((part.rows * row_bytes for part in self.parts), initial=0)
+        return [data[start:end] for start, end in itertools.pairwise(ends)]
+
+    def extras_by_part(self) -> list[dict[str, Tensor]]:
+        """With several parts, each of these tensors has a row for each."""
+        count = len(self.parts)
+        if count == 1:
+            return [self.extras]
+        return [{name: each.row(row) for name, each in self.extras.items()} for row in range(count)]
 
 
 class Bootstrap(msgspec.Struct):
@@ -88,6 +127,8 @@ class Finish(msgspec.Struct, omit_defaults=True):
     # Set when the request failed.
     code: Code | None = None
     message: str = ""
+    # Set when it failed in sampling: the model's numbers, or the request's constraint.
+    fault: Literal["nan", "constraint"] | None = None
     embedding: list[float] = []
     hidden_states: list[list[float]] = []
     spec_accepted_tokens: int = 0

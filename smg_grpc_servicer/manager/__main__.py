@@ -8,6 +8,7 @@ import os
 import pkgutil
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import uvloop
@@ -15,7 +16,7 @@ import uvloop
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link, connect, listen
-from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor
+from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
 from smg_grpc_servicer.logs import configure_logging
 from smg_grpc_servicer.manager.engine import Engine, Launcher
 from smg_grpc_servicer.manager.manager import RequestManager
@@ -42,8 +43,8 @@ async def serve(instance: Instance, engine: Engine) -> None:
     manager = RequestManager(engine, instance.settings)
     engine.start(manager)
     await listen(instance.manager_socket, manager.accept)
-    # Stop is all that the supervisor says here.
-    link = Link(FromSupervisor, lambda link, stop: engine.shut_down(), end)
+    orders: dict[object, Callable[[], None]] = {Warmed: engine.freeze_heaps, Stop: engine.shut_down}
+    link = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
     supervisor = await connect(instance.supervisor_socket, link)
     supervisor.send(manager.step())
     supervisor.send(EngineLoaded(engine.facts))

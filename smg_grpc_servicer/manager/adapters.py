@@ -7,8 +7,13 @@ from smg_grpc_servicer.manager.requests import RequestTable
 
 class Adapters:
     def __init__(
-        self, preloaded: list[Adapter], control: ControlCalls, table: RequestTable
+        self,
+        preloaded: list[Adapter],
+        control: ControlCalls,
+        table: RequestTable,
+        most: int | None = None,
     ) -> None:
+        self._most = most
         self._usable = {adapter.lora_id: adapter for adapter in preloaded}
         self._control = control
         self._table = table
@@ -27,6 +32,10 @@ class Adapters:
             return self.listing(False, "an adapter with this lora_id or lora_name is loaded")
         if adapter.lora_id in self._spoiled_ids:
             return self.listing(False, "some ranks may still hold this lora_id; use another")
+        # SGLang would evict one, and load it again on use. Our callers expect theirs to stay.
+        if self._most is not None and len(self._usable) >= self._most:
+            message = f"{self._most} adapters are loaded, the --max-loaded-loras; unload one"
+            return self.listing(False, message)
         replies = await self._control.gather(call)
         result = self._control.combine(replies)
         if result.success:

@@ -70,10 +70,11 @@ class ControlCalls:
         """Every rank's reply. Call it from the `steps` of `run`."""
         call_id = f"control-{next(self._call_numbers)}"
         gathering = self._gatherings[call_id] = _Gathering()
+        now = time.monotonic()
+        # So that the next sample is one from after the call.
+        self._ranks.read_loads(now)
         for tracker in self._ranks.trackers:
-            tracker.maintenance_began(
-                type(operation).__name__, self.budget(operation), time.monotonic()
-            )
+            tracker.call_sent(type(operation).__name__, self.budget(operation), now)
         try:
             self._engine.control(call_id, operation)
             await gathering.complete.wait()
@@ -81,7 +82,7 @@ class ControlCalls:
             del self._gatherings[call_id]
             # Replies name no rank, so all ranks leave maintenance together.
             for tracker in self._ranks.trackers:
-                tracker.maintenance_ended(time.monotonic())
+                tracker.call_answered(time.monotonic())
         return gathering.replies
 
     @staticmethod

@@ -53,6 +53,9 @@ class Engine(Protocol):
     def read_loads(self) -> list[Load | None]:
         """Each rank's newest sample. Never blocks."""
 
+    def freeze_heaps(self) -> None:
+        """Warm-up is over. Spare the schedulers' garbage collections all that exists now."""
+
     def shut_down(self) -> None:
         """Ask the schedulers to exit."""
 

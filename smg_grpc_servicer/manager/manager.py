@@ -30,8 +30,11 @@ class RequestManager:
         self._ranks = Ranks(engine, rank_count, settings.stall_timeout, time.monotonic())
         self._table = RequestTable(engine)
         self._control = ControlCalls(engine, self._ranks, settings.control_timeout)
-        self._adapters = Adapters(engine.preloaded_adapters, self._control, self._table)
-        self._kv_history = KvHistory()
+        self._adapters = Adapters(
+            engine.preloaded_adapters, self._control, self._table, engine.facts.max_adapters
+        )
+        # Above any number that an earlier process at this address has used.
+        self._kv_history = KvHistory(first_number=time.time_ns())
         self._clients: dict[Link, Client] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -116,7 +119,7 @@ class RequestManager:
             case calls.SeekKvEvents():
                 if not self._engine.publishes_kv_events:
                     raise RequestError("UNIMPLEMENTED", "KV events need --kv-events-config")
-                return self._kv_history.seek(operation.last_sequence)
+                return await self._kv_history.subscribe(operation.last_sequence)
             case calls.ReadKvEvents():
                 return await self._kv_history.read(operation.position)
 

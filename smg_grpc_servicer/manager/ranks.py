@@ -1,11 +1,14 @@
-"""Gathers evidence on every rank, and keeps at most one probe out to each."""
+"""Gathers evidence on every rank, and sends the probes that are due."""
 
 import itertools
+import logging
 import re
 
 from smg_grpc_servicer.health.tracker import RankTracker
 from smg_grpc_servicer.ipc.work import Finish
 from smg_grpc_servicer.manager.engine import PROBE_PREFIX, Engine
+
+logger = logging.getLogger(__name__)
 
 _PROBE_ID = re.compile(rf"{PROBE_PREFIX}_(?P<rank>\d+)_\w+")
 
@@ -15,7 +18,6 @@ class Ranks:
         self._engine = engine
         self.trackers = [RankTracker(rank, stall_timeout, now) for rank in range(count)]
         self._probe_numbers = itertools.count()
-        self._probes_out: dict[str, RankTracker] = {}
 
     def tracker(self, dp_rank: int | None) -> RankTracker | None:
         """None where the output names no rank and there are several."""
@@ -24,20 +26,27 @@ class Ranks:
         return None if dp_rank is None or dp_rank >= len(self.trackers) else self.trackers[dp_rank]
 
     def step(self, now: float) -> None:
-        for tracker, load in zip(self.trackers, self._engine.read_loads(), strict=False):
-            tracker.saw_load(load, now)
+        self.read_loads(now)
+        for rank, tracker in enumerate(self.trackers):
             if tracker.probe_is_due(now):
-                rank = tracker.evidence.dp_rank
                 probe_id = f"{PROBE_PREFIX}_{rank:04d}_{next(self._probe_numbers):016x}"
-                self._probes_out[probe_id] = tracker
                 tracker.probe_sent(now)
                 self._engine.probe(probe_id, rank)
 
+    def read_loads(self, now: float) -> None:
+        for tracker, load in zip(self.trackers, self._engine.read_loads(), strict=False):
+            evidence, was_missing = tracker.evidence, tracker.evidence.load_is_missing
+            tracker.saw_load(load, now)
+            if evidence.load_is_missing and not was_missing:
+                logger.error(
+                    "the load samples of rank %d cannot be read: GetLoads leaves it out, and "
+                    "only its output counts as progress",
+                    evidence.dp_rank,
+                )
+
     def on_health_signal(self, rid: str | None, echo: str | None, now: float) -> None:
-        probe_id = rid or echo or ""
-        if tracker := self._sender_of(probe_id):
+        if tracker := self._sender_of(rid or echo or ""):
             tracker.saw_health_signal(now, request_backed=bool(rid))
-        if tracker := self._probes_out.pop(probe_id, None):
             if rid:
                 tracker.probe_finished(now)
             else:
@@ -46,9 +55,12 @@ class Ranks:
     def on_probe_finished(self, probe_id: str, finish: Finish, now: float) -> None:
         if finish.reason != "abort":
             self.on_health_signal(probe_id, None, now)
-        elif tracker := self._probes_out.pop(probe_id, None):
+        elif tracker := self._sender_of(probe_id):
             tracker.probe_finished(now, finish.message or "aborted")
+            if finish.fault == "nan":
+                tracker.saw_nan(now, in_probe=True)
 
     def _sender_of(self, probe_id: str) -> RankTracker | None:
+        """An answer counts however late it comes, so the id alone has to name the rank."""
         named = _PROBE_ID.fullmatch(probe_id)
-        return self.tracker(int(named["rank"]) if named else None)
+        return self.tracker(int(named["rank"])) if named else None

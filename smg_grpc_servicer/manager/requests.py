@@ -37,7 +37,7 @@ class _Route:
 class _Hold:
     """What a scheduler may go on using after an abort, until it says that the request ended."""
 
-    segment: str | None
+    segments: list[str]
     lora_id: str | None
 
 
@@ -75,7 +75,8 @@ class RequestTable:
     ) -> None:
         """End the samples from `sample` on, which no scheduler has seen."""
         if work.images:
-            remove_segments(work.images.segments[sample:])
+            for unsent in range(sample, work.samples):
+                remove_segments(work.images.segments_of(unsent))
         client.link.send(Rows([(work.key + sample, [], Detail.of_error(error))]))
 
     def deliver(self, rows: list[EngineRow]) -> list[tuple[str, Finish]]:
@@ -117,7 +118,8 @@ class RequestTable:
         self.cancel(client, list(client.rids))
         if client.segment_prefix:
             written = {path.name for path in SHM_DIR.glob(f"{client.segment_prefix}*")}
-            remove_segments(written - {hold.segment for hold in self._holds.values()})
+            held = {name for hold in self._holds.values() for name in hold.segments}
+            remove_segments(written - held)
 
     async def adapter_unused(self, lora_id: str) -> None:
         while self._adapter_users[lora_id]:
@@ -128,9 +130,9 @@ class RequestTable:
         self._routes[rid] = _Route(client, work.key + sample, work.caller_id)
         client.rids[work.key + sample] = rid
         self._by_caller_id.setdefault(work.caller_id, set()).add(rid)
-        segment = work.images.segments[sample] if work.images and work.images.segments else None
-        if segment or work.lora_id:
-            self._holds[rid] = _Hold(segment, work.lora_id)
+        segments = work.images.segments_of(sample) if work.images else []
+        if segments or work.lora_id:
+            self._holds[rid] = _Hold(segments, work.lora_id)
         if work.lora_id:
             self._adapter_users[work.lora_id] += 1
 
@@ -150,8 +152,8 @@ class RequestTable:
 
     def _release_hold(self, rid: str) -> None:
         hold = self._holds.pop(rid, None)
-        if hold is not None and hold.segment:
-            remove_segments([hold.segment])
+        if hold is not None:
+            remove_segments(hold.segments)
         if hold is not None and hold.lora_id:
             self._adapter_users -= Counter([hold.lora_id])
             self._adapter_released.set()

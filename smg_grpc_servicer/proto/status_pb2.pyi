@@ -23,7 +23,7 @@ class GetShmNamespaceRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,8 @@ class ServerStatus(_message.Message):
     WARMUP_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_PORT_FIELD_NUMBER: _ClassVar[int]
+    METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -40,7 +42,9 @@ class ServerStatus(_message.Message):
     warmup: WarmupStatus
     processes: _containers.RepeatedCompositeFieldContainer[Process]
     model: str
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
+    health_port: int
+    metrics_port: int
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("service", "serving", "reason")
@@ -97,7 +101,7 @@ class WarmupStatus(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerWarmup, _Mapping]]] = ...) -> None: ...
 
 class WorkerWarmup(_message.Message):
-    __slots__ = ("worker", "state", "queue_wait_seconds", "start_time_seconds", "duration_seconds", "steps_done", "steps_total", "error")
+    __slots__ = ("worker", "state", "queue_wait_seconds", "start_time_seconds", "duration_seconds", "steps_done", "steps_total", "error", "steps_run", "steps_skipped")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +110,8 @@ class WorkerWarmup(_message.Message):
     STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
     STEPS_TOTAL_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    STEPS_RUN_FIELD_NUMBER: _ClassVar[int]
+    STEPS_SKIPPED_FIELD_NUMBER: _ClassVar[int]
     worker: int
     state: str
     queue_wait_seconds: float
@@ -114,7 +120,9 @@ class WorkerWarmup(_message.Message):
     steps_done: int
     steps_total: int
     error: str
-    def __init__(self, worker: _Optional[int] = ..., state: _Optional[str] = ..., queue_wait_seconds: _Optional[float] = ..., start_time_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., steps_done: _Optional[int] = ..., steps_total: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    steps_run: _containers.RepeatedScalarFieldContainer[str]
+    steps_skipped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, worker: _Optional[int] = ..., state: _Optional[str] = ..., queue_wait_seconds: _Optional[float] = ..., start_time_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., steps_done: _Optional[int] = ..., steps_total: _Optional[int] = ..., error: _Optional[str] = ..., steps_run: _Optional[_Iterable[str]] = ..., steps_skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ShmNamespace(_message.Message):
     __slots__ = ("pid_namespace", "pid", "args_segment", "shm_namespace_id", "size_bytes", "free_bytes", "segments_owned", "segments_swept")

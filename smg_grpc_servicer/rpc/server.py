@@ -47,6 +47,8 @@ def build_server(
         handlers = {
             method.name: _handler(method, getattr(service, method.name), count(service))
             for method in service.DESCRIPTOR.methods
+            # gRPC answers UNIMPLEMENTED for what a newer proto has added.
+            if hasattr(service, method.name)
         }
         generic = grpc.method_handlers_generic_handler(service.DESCRIPTOR.full_name, handlers)
         server.add_generic_rpc_handlers([generic])
@@ -75,14 +77,14 @@ def _handler(
             code = "DEADLINE_EXCEEDED" if _is_past_deadline(context) else "CANCELLED"
             raise asyncio.CancelledError from None
         except RequestError as error:
-            code, details = error.code, error.message
+            code, details, trailers = error.code, error.message, error.trailers
         except Exception as error:
             logger.exception("%s failed", name)
-            code, details = "INTERNAL", one_line(error)
+            code, details, trailers = "INTERNAL", one_line(error), ()
         finally:
             if count is not None:
                 count(name, code)
-        return await context.abort(grpc.StatusCode[code], details[:_LONGEST_DETAILS])
+        return await context.abort(grpc.StatusCode[code], details[:_LONGEST_DETAILS], trailers)
 
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(handle)

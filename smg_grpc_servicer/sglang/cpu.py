@@ -13,7 +13,6 @@ _DEFAULTS: dict[str, list[str]] = {
     "--attention-backend": ["torch_native"],
     "--dtype": ["float32"],
     "--max-total-tokens": ["8192"],
-    "--disable-overlap-schedule": [],
     "--disable-custom-all-reduce": [],
     # An idle scheduler otherwise spins on a core that the model needs.
     "--sleep-on-idle": [],
@@ -54,6 +53,12 @@ def share_cores(args: Any) -> None:
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", binding)
     # torch's CUDA build ships NCCL, which SGLang would load and fail on.
     os.environ.setdefault("SGLANG_NCCL_SO_PATH", "/nonexistent")
+
+
+def turn_compiling_off(args: Any) -> None:
+    """SGLang compiles some sampling code at first use. That takes a minute and a C++ compiler."""
+    if args.device == "cpu" and not args.enable_torch_compile:
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 def _has_accelerator() -> bool:

@@ -21,6 +21,9 @@ from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.outputs import Outputs
 from smg_grpc_servicer.sglang.versions import Sglang
 
+# As often as the data-parallel controller reads the samples to balance by.
+_RELAY_EVERY = 0.02
+
 
 class SglangEngine:
     facts: EngineFacts
@@ -63,8 +66,9 @@ class SglangEngine:
         load = self._loads.wait_for_first()
         max_running = load.report["max_running_requests"] if load else None
         self.facts = self._model.facts(scheduler_info, max_running)
+        model = self._model
         self._inputs = Inputs(
-            self._sgl, self.facts, self._model.tokenizer, self._model.position_processor
+            self._sgl, self.facts, model.tokenizer, model.position_processor, model.family
         )
 
     def start(self, events: EngineEvents) -> None:
@@ -77,8 +81,8 @@ class SglangEngine:
         for socket in self._receivers:
             read_forever(socket, functools.partial(read_one, socket))
         self._kv_events.start(events)
-        if relay := self._loads.relay:
-            asyncio.get_running_loop().add_reader(relay.fileno(), relay.poll)
+        if self._loads.relay is not None:
+            self._relay_loads()
 
     def submit(self, rid: str, work: Generate | Embed, sample: int) -> None:
         request = self._inputs.request(rid, work, sample)
@@ -105,9 +109,18 @@ class SglangEngine:
     def read_loads(self) -> list[Load | None]:
         return self._loads.read()
 
+    def freeze_heaps(self) -> None:
+        if self._is_leader:
+            self._send(versions.freeze_gc_request(self._sgl, self._model.args.gc_threshold))
+
     def shut_down(self) -> None:
         if self._is_leader:
             self._send(self._sgl.ShutdownReq())
+
+    def _relay_loads(self) -> None:
+        # On a timer, since an idle scheduler sends samples as fast as it can.
+        self._loads.relay.poll()
+        asyncio.get_running_loop().call_later(_RELAY_EVERY, self._relay_loads)
 
     def _send_request(self, request: Any) -> None:
         request.wrap_pickle_fields()

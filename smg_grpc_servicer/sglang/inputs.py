@@ -14,6 +14,7 @@ from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
+from smg_grpc_servicer.sglang.vision_families import Family
 
 # Clients name rooms in 32 bits, so rooms above them are free for further samples and for probes.
 _ROOM_BITS = 32
@@ -21,8 +22,14 @@ _ROOM_BITS = 32
 
 class Inputs:
     def __init__(
-        self, sgl: Sglang, facts: EngineFacts, tokenizer: Any, position_processor: Any = None
+        self,
+        sgl: Sglang,
+        facts: EngineFacts,
+        tokenizer: Any,
+        position_processor: Any = None,
+        family: Family | None = None,
     ) -> None:
+        self._family = family
         self._sgl = sgl
         self._facts = facts
         self._tokenizer = tokenizer
@@ -41,9 +48,9 @@ class Inputs:
             input_text="",
             mm_inputs=work.images
             and multimodal_inputs(
-                sgl, work.images, work.input_ids, sample, self._position_processor
+                sgl, work.images, work.input_ids, sample, self._position_processor, self._family
             ),
-            routed_dp_rank=work.dp_rank if self._facts.dp_size > 1 else None,
+            routed_dp_rank=self._pinned_rank(work),
             lora_id=work.lora_id,
             time_stats=sgl.APIServerReqTimeStats(
                 disagg_mode=sgl.DisaggregationMode(self._facts.disaggregation)
@@ -54,7 +61,9 @@ class Inputs:
     def probe(self, rid: str, dp_rank: int) -> Any:
         work: Generate | Embed = Embed(input_ids=[0], dp_rank=dp_rank)
         if self._facts.is_generation:
-            sampling = {"max_new_tokens": 1, "temperature": 0.0}
+            # A decode server takes its first token from the prefill, and computes only the second.
+            tokens = 2 if self._facts.disaggregation == "decode" else 1
+            sampling = {"max_new_tokens": tokens, "temperature": 0.0, "ignore_eos": True}
             work = Generate(input_ids=[0], dp_rank=dp_rank, sampling=sampling)
         request = self.request(rid, work, 0)
         # A busy scheduler drops the probe and echoes only this.
@@ -87,6 +96,13 @@ class Inputs:
         # Replies echo it.
         message.http_worker_ipc = call_id
         return message
+
+    def _pinned_rank(self, work: Generate | Embed) -> int | None:
+        # The decode server would look for the KV cache on the room's rank.
+        has_room = isinstance(work, Generate) and work.bootstrap is not None
+        if self._facts.dp_size == 1 or (has_room and self._facts.follows_room):
+            return None
+        return work.dp_rank
 
     def _generate(self, work: Generate, sample: int) -> dict[str, Any]:
         fields = {

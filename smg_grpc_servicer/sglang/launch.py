@@ -11,26 +11,25 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.reports import EngineProcess
+from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.sglang import arguments, cpu, versions
+from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, versions
+from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
+from smg_grpc_servicer.sglang.patches import load_samples
+from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
 
 logger = logging.getLogger(__name__)
 
-# SGLang flags that start a part of its own front end, which we replace.
-_UNSUPPORTED = (
-    *("encoder_only", "language_only", "use_ray", "sidecar", "warmups"),
-    "enable_elastic_expert_backup",
-    "remote_instance_weight_loader_start_seed_via_transfer_engine",
-)
+_SIGQUIT = "a scheduler or the data-parallel controller gave up, and sent SIGQUIT; see its log"
 
 
 def launch(instance: Instance) -> SglangEngine:
     settings = instance.settings
+    flag_policy.refuse_rust_server(os.environ)
     version = versions.installed_version()
     versions.warn_if_untested(version)
     logger.info("importing SGLang %s", version)
@@ -46,7 +45,7 @@ def launch(instance: Instance) -> SglangEngine:
         else:
             server_args = arguments.load_parsed_args(settings.engine_args_fd)
     with _as_fatal(f"SGLang cannot start with model {server_args.model_path}"):
-        _configure(sgl, server_args, version)
+        _configure(sgl, server_args, instance, version)
         model = Model(sgl, server_args, version)
         port_args, launched = _start_schedulers(sgl, server_args, instance)
         engine = SglangEngine(sgl, model, port_args, settings)
@@ -69,20 +68,16 @@ def _as_fatal(doing: str) -> Iterator[None]:
         raise FatalError(f"{doing}: {one_line(error)}") from error
 
 
-def _configure(sgl: Sglang, server_args: Any, version: str) -> None:
+def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) -> None:
     sgl.configure_logger(server_args)
+    flag_policy.check_flags(sgl, server_args)
     cpu.share_cores(server_args)
     server_args.resolve_once()
-    args = sgl.resolving_view(server_args)
-    for name in _UNSUPPORTED:
-        if getattr(args, name, None):
-            raise FatalError(f"--{name.replace('_', '-')} needs SGLang's own server")
-    if getattr(args, "weight_cache_mode", None) == "daemon":
-        raise FatalError("--weight-cache-mode daemon needs SGLang's own server")
+    needed_flags.add_needed_flags(sgl, server_args)
+    cpu.turn_compiling_off(sgl.resolving_view(server_args))
     sgl._set_envs_and_config(server_args)
-    # SGLang's handler kills the process tree, and the cause with it. The supervisor sees the
-    # scheduler go. A handler, unlike SIG_IGN, is not passed on to the schedulers.
-    signal.signal(signal.SIGQUIT, lambda number, frame: None)
+    # SGLang's handler kills the process tree, and the cause with it.
+    signal.signal(signal.SIGQUIT, lambda number, frame: notify(instance, Failure(_SIGQUIT)))
     server_args.check_server_args()
     versions.resolve_parsers(sgl, server_args, version)
     sgl.publish(server_args, role="tokenizer")
@@ -90,18 +85,21 @@ def _configure(sgl: Sglang, server_args: Any, version: str) -> None:
 
 def _start_schedulers(sgl: Sglang, server_args: Any, instance: Instance) -> tuple[Any, Any]:
     main = SchedulerMain(instance, tempfile.gettempdir())
+    replace(sgl.engine, "run_data_parallel_controller_process", ControllerMain(instance))
+    load_samples.leave_collecting_to_the_front_end(sgl.load_snapshot)
+    load_samples.keep_added_fields(sgl)
     # SGLang's sockets take pickles. This puts them in our private directory.
     os.environ["TMPDIR"] = tempfile.tempdir = instance.runtime_dir
     try:
         port_args = sgl.PortArgs.init_new(server_args)
-        port_args.instance_id = instance.id
+        replace(port_args, "instance_id", instance.id)
         launched, processes = sgl.Engine._launch_scheduler_processes(server_args, port_args, main)
     finally:
         os.environ["TMPDIR"] = tempfile.tempdir = main.temp_dir
     # Each scheduler names itself once it has imported SGLang; until then it is watched by pid.
     for position, process in enumerate(processes):
         if position == 0 and versions.dp_rank_count(sgl) > 1:
-            notify(instance, EngineProcess("controller", "data-parallel controller", process.pid))
+            notify(instance, EngineProcess("controller", CONTROLLER_NAME, process.pid))
         else:
             notify(instance, EngineProcess("scheduler", "scheduler", process.pid))
     return port_args, launched

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from smg_grpc_servicer.health.evidence import Load
+from smg_grpc_servicer.sglang.patches.load_samples import ADDED_FIELDS
 from smg_grpc_servicer.sglang.versions import Sglang
 
 _CORE_FIELDS = (
@@ -29,7 +30,7 @@ class LoadReader:
         # Under multi-node DP attention samples come over ZeroMQ, for the front end to file.
         callers = filter(sgl.zmq_reader_owner, ("TokenizerManager", "MultiTokenizerRouter"))
         caller = next(callers, None)
-        self.relay = sgl.create_load_snapshot_reader(port_args, caller) if caller else None
+        self.relay: Any = sgl.create_load_snapshot_reader(port_args, caller) if caller else None
 
     def read(self) -> list[Load | None]:
         if self.relay is not None:
@@ -54,7 +55,7 @@ class LoadReader:
             payload = self._read_slot(rank)
             if payload and payload == self._read_slot(rank):
                 with contextlib.suppress(msgspec.DecodeError):
-                    snapshot = self._sgl.snapshot_decoder.decode(payload)
+                    snapshot = self._sgl.load_snapshot.snapshot_decoder.decode(payload)
                     return to_load(snapshot) if snapshot.timestamp else None
         return None
 
@@ -83,6 +84,7 @@ def to_load(snapshot: Any) -> Load:
         prefill_work=snapshot.total_prefill_uncached_tokens,
         decode_work=snapshot.decode_moments[0] if snapshot.decode_moments else 0.0,
         report=report,
+        **{name: getattr(snapshot, name, default) for name, default in ADDED_FIELDS.items()},
     )
     if peer := snapshot.disaggregation:
         load.awaiting_peer = peer.prefill_bootstrap_queue_reqs + peer.decode_prealloc_queue_reqs

@@ -2,14 +2,18 @@
 
 import functools
 import json
+import logging
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 
 from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
+from smg_grpc_servicer.sglang.vision_families import Family, family_of
+
+logger = logging.getLogger(__name__)
 
 # Any other text can hold a key, a password, or a URL with either, so it is not reported.
 _PUBLIC_TEXT_ARGS = frozenset(
@@ -35,6 +39,8 @@ class Model:
         self.config = sgl.ModelConfig.from_server_args(server_args)
         self.tokenizer: Any = None
         self.position_processor: Any = None
+        self.family: Family | None = None
+        self._text_only_reason = ""
 
     def load_preprocessors(self) -> None:
         args = self.args
@@ -47,7 +53,7 @@ class Model:
                 trust_remote_code=args.trust_remote_code,
                 revision=args.revision,
             )
-        if self.config.is_multimodal and self.config.is_image_understandable_model:
+        if self.config.is_multimodal:
             self._load_vision()
 
     def _load_vision(self) -> None:
@@ -62,6 +68,13 @@ class Model:
                 revision=args.revision,
             )
 
+        model_class, architecture = sgl.get_model_architecture(self.config)
+        if self.config.is_image_understandable_model:
+            self.family = family_of(model_class, hf_config)
+        if self.family is None:
+            self._text_only_reason = f"this server cannot pass images to {architecture}"
+            logger.warning("serving text only: %s", self._text_only_reason)
+            return
         self._vision = describe_vision(sgl, args, hf_config, hf_processor)
         if self.config.model_is_mrope:
             self.position_processor = load_position_processor(
@@ -70,16 +83,19 @@ class Model:
 
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config
+        ranks = versions.dp_rank_count(self._sgl)
         known = {
             "context_length": config.context_len,
-            "dp_size": versions.dp_rank_count(self._sgl),
+            "dp_size": ranks,
             "is_embedding": not config.is_generation,
-            "max_running_requests": max_running or args.max_running_requests,
+            # A load sample has one rank's share, and the router takes this for the whole server.
+            "max_running_requests": max_running * ranks
+            if max_running
+            else args.max_running_requests,
             "max_total_tokens": scheduler_info["max_total_num_tokens"],
             "vocab_size": versions.token_id_limit(config),
         }
-        hidden = self._sgl.get_server_return_hidden_states_mode()
-        batch_limits = (known["max_running_requests"], args.max_queued_requests)
+        batch_limits = (max_running, args.max_running_requests, args.max_queued_requests)
         return EngineFacts(
             sglang_version=self._version,
             device=args.device,
@@ -95,22 +111,43 @@ class Model:
             needs_bootstrap=args.disaggregation_mode != "null"
             and args.disaggregation_transfer_backend != "fake",
             vision=self._vision,
+            text_only_reason=self._text_only_reason,
+            follows_room=args.disaggregation_mode == "prefill"
+            and args.load_balance_method == "follow_bootstrap_room",
             has_tokenizer=not args.skip_tokenizer_init,
             has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
             truncates_input=args.allow_auto_truncate,
-            hidden_states="full"
-            if hidden.is_full()
-            else "last"
-            if hidden.need_capture()
-            else "none",
+            hidden_states=self._hidden_states(),
             hidden_size=config.hidden_size,
             runs_logit_processors=args.enable_custom_logit_processor,
             has_lora=bool(args.enable_lora),
+            max_adapters=versions.max_adapters(args),
             traces=args.enable_trace,
             tokenizer_dir=self._tokenizer_dir(),
             model_info=self._model_info(),
-            server_args=public_args(self._server_args.resolved_dict()) | known,
+            server_args=self._reported_args() | known,
         )
+
+    def _hidden_states(self) -> Literal["none", "last", "full"]:
+        mode = self._sgl.get_server_return_hidden_states_mode()
+        return "full" if mode.is_full() else "last" if mode.need_capture() else "none"
+
+    def _reported_args(self) -> dict[str, Any]:
+        """SGLang's public arguments, and the hints that the router reads beside them."""
+        reported = public_args(self._server_args.resolved_dict())
+        if reported.get("attn_dp_size", 1) > 1:
+            # Our `dp_size` counts these ranks already, and the router would multiply the two.
+            del reported["attn_dp_size"]
+        parser = self.args.reasoning_parser
+        most_images = self._vision.max_images if self._vision else None
+        hints = {
+            "pairing_protocol": os.environ.get("SMG_PAIRING_PROTOCOL", "").strip(),
+            "mm_item_limits": "" if most_images is None else f"image={most_images}",
+            "engine_reasoning_parser": parser,
+            "constrained_decoding_start": "after_reasoning" if parser else "first_token",
+        }
+        reported["supports_vision"] = self._vision is not None
+        return reported | {name: hint for name, hint in hints.items() if hint}
 
     def _model_info(self) -> dict[str, Any]:
         args, config = self.args, self.config

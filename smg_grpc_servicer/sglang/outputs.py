@@ -110,9 +110,13 @@ def _finish(reason: dict[str, Any]) -> Finish:
     if reason["type"] != "abort":
         matched = reason.get("matched")
         return Finish(reason["type"], matched[-1] if isinstance(matched, list) else matched)
+    message = reason.get("message") or ""
+    if message.startswith("Grammar accept_token failed"):
+        message = "the model's output left the constraint"
+        return Finish("abort", code="FAILED_PRECONDITION", message=message, fault="constraint")
     status = int(reason.get("status_code") or 0)
     code = _CODES.get(status, "INVALID_ARGUMENT" if 400 <= status < 500 else "INTERNAL")
-    return Finish("abort", code=code if status else None, message=reason.get("message") or "")
+    return Finish("abort", code=code if status else None, message=message)
 
 
 def _with_embedding(finish: Finish, value: Any) -> Finish:

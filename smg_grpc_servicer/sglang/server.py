@@ -34,7 +34,7 @@ async def serve_grpc(
             argv += [flag.option] if value is True else [f"{flag.option}={value}"]
     if args.tokenizer_worker_num > 1:
         argv.append(f"--workers={args.tokenizer_worker_num}")
-    if getattr(args, "smg_http_sidecar_port", None):
+    if getattr(args, "smg_http_sidecar_port", None) is not None:
         argv.append(f"--metrics-port={args.smg_http_sidecar_port}")
     with tempfile.TemporaryFile() as parsed:
         pickle.dump(server_args, parsed)

@@ -1,4 +1,4 @@
-"""Every name that we take from SGLang, and every difference between its versions."""
+"""The names that we take from SGLang, and how its versions differ."""
 
 import importlib
 import logging
@@ -15,7 +15,7 @@ TESTED_VERSIONS = ("0.5.21", "0.5.23", "1.0.1")
 
 # Modules below sglang.srt, those of the newest version first, and the names found in them.
 _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("arg_groups.overrides",): ("resolving_view",),
+    ("arg_groups.overrides",): ("resolving_view", "declare_resolution"),
     ("configs.model_config",): ("ModelConfig",),
     ("disaggregation.kv_events",): ("KVEventsConfig", "ZmqEventPublisher"),
     ("disaggregation.mode", "disaggregation.utils"): ("FAKE_BOOTSTRAP_HOST", "DisaggregationMode"),
@@ -27,11 +27,11 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
         *("FlushCacheReqInput", "FlushCacheReqOutput", "HealthCheckOutput", "LoRAUpdateOutput"),
         *("LoadLoRAAdapterReqInput", "ProfileReq", "ProfileReqOutput", "ProfileReqType"),
         *("ShutdownReq", "TokenizedEmbeddingReqInput", "TokenizedGenerateReqInput"),
-        *("UnloadLoRAAdapterReqInput", "sock_recv", "sock_send"),
+        *("FreezeGCReq", "UnloadLoRAAdapterReqInput", "sock_recv", "sock_send"),
     ),
     ("managers.load_snapshot",): (
         *("SLOT_LEN_STRUCT", "create_load_snapshot_reader", "shm_path_for"),
-        *("slot_offset", "snapshot_decoder", "zmq_reader_owner"),
+        *("LoadSnapshot", "slot_offset", "zmq_reader_owner"),
     ),
     ("managers.mm_utils",): ("ShmPointerMMData",),
     ("managers.multimodal_processor",): ("get_mm_processor", "import_processors"),
@@ -39,8 +39,10 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
         *("Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
     ),
     ("managers.scheduler",): ("Scheduler", "run_scheduler_process"),
+    ("managers.scheduler_components.load_inquirer",): ("SchedulerLoadInquirer",),
     ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
+    ("model_loader.utils",): ("get_model_architecture",),
     ("multimodal.transport",): ("determine_tensor_transport_mode",),
     ("observability.req_time_stats",): ("APIServerReqTimeStats",),
     ("observability.trace",): ("process_tracing_init", "trace_set_thread_info"),
@@ -51,12 +53,11 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("server_args",): ("PortArgs", "ServerArgs", "prepare_server_args"),
     ("utils.log_utils", "utils.common"): ("configure_logger",),
     ("utils.network",): ("get_zmq_socket",),
+    ("utils.watchdog",): ("WatchdogRaw",),
 }
-_METHODS = (
-    ("Engine", "_launch_scheduler_processes"),
-    ("Scheduler", "_add_request_to_queue"),
-    ("SchedulerMetricsReporter", "report_prefill_stats"),
-)
+# Modules whose globals we patch, under the last part of their names.
+_MODULES = ("entrypoints.engine", "managers.load_snapshot", "utils.stale_shm_cleanup")
+_METHODS = (("Engine", "_launch_scheduler_processes"),)
 
 # The names above, as attributes.
 Sglang = SimpleNamespace
@@ -74,21 +75,26 @@ def warn_if_untested(version: str) -> None:
         logger.warning("SGLang %s is untested; tested are %s", version, ", ".join(TESTED_VERSIONS))
 
 
+def unsupported(error: Exception) -> str:
+    return (
+        f"SGLang {installed_version()} is not supported ({one_line(error)}); "
+        f"tested are {', '.join(TESTED_VERSIONS)}"
+    )
+
+
 def import_sglang() -> Sglang:
     """Resolve every name now, so that none is found missing after the model has loaded."""
-    version = installed_version()
     found = Sglang()
     try:
         for modules, names in _HOMES.items():
             for name in names:
                 setattr(found, name, _find(name, modules))
+        for path in _MODULES:
+            setattr(found, path.rpartition(".")[2], importlib.import_module(f"sglang.srt.{path}"))
         for owner, method in _METHODS:
             getattr(getattr(found, owner), method)
     except (ImportError, AttributeError) as error:
-        raise FatalError(
-            f"SGLang {version} is not supported ({one_line(error)}); "
-            f"tested are {', '.join(TESTED_VERSIONS)}"
-        ) from error
+        raise FatalError(unsupported(error)) from error
     return found
 
 
@@ -109,6 +115,28 @@ def resolve_parsers(sgl: Sglang, server_args: Any, version: str) -> None:
     args = sgl.resolving_view(server_args)
     if version != "0.5.21" or "auto" in (args.reasoning_parser, args.tool_call_parser):
         sgl.resolve_auto_parsers(server_args)
+
+
+def chunks_need_the_cache() -> bool:
+    """0.5.21 repeats a chunk for ever if its request stays out of the prefix cache."""
+    return installed_version() == "0.5.21"
+
+
+def freeze_gc_request(sgl: Sglang, thresholds: list[int] | None) -> Any:
+    request = sgl.FreezeGCReq()
+    if hasattr(request, "gc_threshold"):
+        request.gc_threshold = thresholds
+    return request
+
+
+def has_dp_ranks(args: Any) -> bool:
+    """For use before the arguments are published."""
+    return bool(args.dp_size > 1 or (getattr(args, "attn_dp_size", None) or 1) > 1)
+
+
+def max_adapters(args: Any) -> int | None:
+    limit: int | None = getattr(args, "max_host_loras", getattr(args, "max_loaded_loras", None))
+    return limit
 
 
 def dp_rank_count(sgl: Sglang) -> int:

@@ -10,7 +10,7 @@ from smg_grpc_servicer.shm.names import SHM_DIR
 _KEPT_FREE_BYTES = 16 << 20
 
 
-def write_segments(names: list[str], data: bytes, directory: Path = SHM_DIR) -> bool:
+def write_segments(names: list[str], data: bytes | memoryview, directory: Path = SHM_DIR) -> bool:
     """Store `data` under every name, or under none and return False if there is no room.
 
     SGLang unlinks a segment once its ranks have it, so each sample needs a name of its own.

@@ -45,7 +45,7 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
         self._own_metrics = own_metrics
         self._loop = asyncio.get_running_loop()
         self.address_family, address = resolve(
-            instance.settings.host, instance.settings.metrics_port
+            instance.settings.host, instance.settings.metrics_port or 0
         )
         super().__init__(address, _Handler)
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()

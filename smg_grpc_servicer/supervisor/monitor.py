@@ -34,6 +34,9 @@ class Monitor:
         self._started_at = self._had_worker_at = now
         self.lifecycle = Lifecycle(now)
         self.model = ""
+        # As they were opened; None for one that is off.
+        self.health_port: int | None = None
+        self.metrics_port: int | None = None
         self.report: EngineReport | None = None
         self.dead_ranks: dict[int, str] = {}
         self.accepts_while_draining = True
@@ -49,6 +52,8 @@ class Monitor:
             phase=lifecycle.phase,
             phase_age_seconds=now - lifecycle.since,
             model=self.model,
+            health_port=self.health_port,
+            metrics_port=self.metrics_port,
         )
         ranks = [self._add_rank(status, evidence, now) for evidence in self.evidence]
         troubles = self._own_troubles(now) + rank_troubles(ranks)
@@ -70,6 +75,8 @@ class Monitor:
             signal_at=max((rank.signal_at for rank in self.evidence), default=None),
             in_flight=self._pool.in_flight,
             started_at=self._started_at,
+            prefill_pending_tokens=sum(slot.prefill_pending_tokens for slot in self._pool.slots),
+            has_streams=any(slot.has_streams for slot in self._pool.slots),
         )
 
     def _add_rank(self, status: ServerStatus, evidence: RankEvidence, now: float) -> RankVerdict:

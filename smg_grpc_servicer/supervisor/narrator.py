@@ -56,10 +56,12 @@ class Narrator:
     def _tell_phase(self, status: ServerStatus) -> None:
         settings = self._settings
         if status.phase == "loading":
-            health, metrics = map(settings.address, (settings.health_port, settings.metrics_port))
-            logger.info(
-                "loading; health is on %s and metrics on http://%s/metrics", health, metrics
-            )
+            health, metrics = "off", "off"
+            if status.health_port:
+                health = f"on {settings.address(status.health_port)}"
+            if status.metrics_port:
+                metrics = f"on http://{settings.address(status.metrics_port)}/metrics"
+            logger.info("loading; health is %s and metrics %s", health, metrics)
         elif status.phase == "serving" and settings.is_follower:
             logger.info("serving %s as node %d", status.model, settings.node_rank)
         elif status.phase == "serving":

@@ -42,6 +42,8 @@ class Slot:
     listening: bool = False
     accepting: bool = True
     in_flight: int = 0
+    prefill_pending_tokens: int = 0
+    has_streams: bool = False
     failure: str = ""
     # Counted in our own ticks, so that a pause of ours is not held against the worker.
     silence: float = 0.0
@@ -109,6 +111,8 @@ class WorkerPool:
         before = (slot.listening, slot.warmup.state, slot.warmup.steps_done)
         slot.listening, slot.accepting = report.listening, report.accepting
         slot.in_flight, slot.warmup, slot.silence = report.in_flight, report.warmup, 0.0
+        slot.prefill_pending_tokens = report.prefill_pending_tokens
+        slot.has_streams = report.has_streams
         self._engine_is_warm |= slot.number == 0 and slot.warmup.is_warm
         if report.stats is not None:
             self.stats.add(report.stats)

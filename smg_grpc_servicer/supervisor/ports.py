@@ -18,6 +18,8 @@ def claim_ports(settings: Settings) -> socket.socket | None:
     if not settings.is_follower:
         ports = {"--port": settings.port, **ports}
     for flag, port in ports.items():
+        if port is None:
+            continue
         try:
             family, address = resolve(settings.host, port)
             with socket.socket(family) as trial:

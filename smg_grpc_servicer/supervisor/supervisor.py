@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 
+import grpc
 from prometheus_client.core import Metric
 
 from smg_grpc_servicer.errors import FatalError
@@ -69,11 +70,7 @@ class Supervisor:
         services = [HealthService(self._board), StatusService(self._board, self._describe_shm)]
         health_server = build_server(services, [("grpc.so_reuseport", 0)])
         try:
-            try:
-                health_server.add_insecure_port(self._settings.address(self._settings.health_port))
-                MetricsServer(self._instance, self._metrics)
-            except (RuntimeError, OSError) as error:
-                raise FatalError(f"cannot open the health or metrics port: {error}") from None
+            self._open_side_ports(health_server)
             await listen(self._instance.supervisor_socket, self._accept)
             self._pool.start()
             self._tick(time.monotonic())
@@ -88,6 +85,18 @@ class Supervisor:
         if self._lifecycle.failure:
             raise FatalError(self._lifecycle.failure)
         return 0 if self._second_signal is None else 128 + self._second_signal
+
+    def _open_side_ports(self, health_server: grpc.aio.Server) -> None:
+        settings = self._settings
+        try:
+            if settings.health_port is not None:
+                address = settings.address(settings.health_port)
+                self._monitor.health_port = health_server.add_insecure_port(address)
+            if settings.metrics_port is not None:
+                server = MetricsServer(self._instance, self._metrics)
+                self._monitor.metrics_port = server.server_address[1]
+        except (RuntimeError, OSError) as error:
+            raise FatalError(f"cannot open the health or metrics port: {error}") from None
 
     def _tick(self, previous: float) -> None:
         now = time.monotonic()
@@ -116,8 +125,9 @@ class Supervisor:
             self._manager = self._processes.spawn(
                 "manager", "request manager", self._manager_environment()
             )
-        if self._pool.all_warm:
-            self._lifecycle.enter("serving", now)
+        if self._pool.all_warm and self._lifecycle.enter("serving", now):
+            assert self._manager_link is not None
+            self._manager_link.send(reports.Warmed())
         status = self._monitor.status(now)
         self._board.post(status, now)
         self._pool.publish(self._monitor.bulletin(status, now))

@@ -15,10 +15,12 @@ class ImageTransport:
         self._numbers = itertools.count()
 
     async def prepare(self, images: Images, samples: int) -> str:
-        """Fill in the digest and the segments, and return the path taken, for the metrics."""
+        """Fill in the digests and the segments, and return the path taken, for the metrics."""
         names = []
         if self._inline_reason is None:
-            names = [f"{self._prefix}{next(self._numbers)}" for _ in range(samples)]
+            names = [
+                f"{self._prefix}{next(self._numbers)}" for _ in range(samples * len(images.parts))
+            ]
         # In a thread: hashing and writing 100 MB would hold up every stream.
         staging = asyncio.get_running_loop().run_in_executor(None, _stage, images, names)
         try:
@@ -30,11 +32,18 @@ class ImageTransport:
 
 
 def _stage(images: Images, names: list[str]) -> None:
-    digest = hashlib.sha256()
-    for name, tensor in [("", images.pixels), *sorted(images.extras.items())]:
-        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.data)
-    images.digest = int.from_bytes(digest.digest()[:8], "big")
-    if names and write_segments(names, images.pixels.data):
+    count, by_part = len(images.parts), images.pixels_by_part()
+    for part, pixels, extras in zip(images.parts, by_part, images.extras_by_part(), strict=True):
+        digest = hashlib.sha256(f"{images.pixels.dtype}{images.pixels.shape[1:]}".encode())
+        digest.update(pixels)
+        for name, tensor in sorted(extras.items()):
+            digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+            digest.update(tensor.data)
+        part.digest = int.from_bytes(digest.digest()[:8], "big")
+    if not names:
+        return
+    if all(write_segments(names[index::count], by_part[index]) for index in range(count)):
         images.segments = names
         images.pixels.data = b""
+    else:
+        remove_segments(names)

@@ -7,7 +7,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts, SampleImage, Vision
-from smg_grpc_servicer.ipc.work import Images, Tensor
+from smg_grpc_servicer.ipc.work import ImagePart, Images, Tensor
 from smg_grpc_servicer.worker.checks import check_range, check_size
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "uint32": 4}
@@ -26,7 +26,10 @@ def validate_images(
     if not request.HasField("mm_inputs") or not inputs.ListFields():
         return None
     if facts.vision is None:
-        raise invalid("mm_inputs needs a model that takes images")
+        raise invalid(facts.text_only_reason or "mm_inputs needs a model that takes images")
+    if (most := facts.vision.max_images) is not None:
+        unit = "images, under --limit-mm-data-per-request"
+        check_size("mm_inputs.mm_placeholders", len(inputs.mm_placeholders), most, unit)
     _refuse_raw_media(inputs)
     check_size(
         "mm_inputs.model_specific_tensors", len(inputs.model_specific_tensors), _MAX_EXTRA_TENSORS
@@ -96,22 +99,25 @@ def _check_against_model(
     if vision.merge_size is not None:
         rows, lengths = _grid_sizes(images, vision.merge_size)
     elif vision.fixed_size:
-        rows = len(images.spans) * sample.pixels.shape[0]
+        rows = [sample.pixels.shape[0]] * len(images.spans)
         lengths = [sample.span[1]] * len(images.spans)
     else:
         # Tiling differs from model to model, so nothing more can be told from one sample.
         return
-    shape = [rows, *sample.pixels.shape[1:]]
+    shape = [sum(rows), *sample.pixels.shape[1:]]
     if images.pixels.shape != shape:
         raise invalid(f"mm_inputs.pixel_values.shape must be {shape}, not {images.pixels.shape}")
     if [length for _, length in images.spans] != lengths:
         raise invalid(f"mm_inputs.mm_placeholders must have the lengths {lengths[:16]}")
     if vision.merge_size is not None:
         _check_image_tokens(images, ids, vision)
+    # Apart, an image stays cached when a later one is added.
+    if all(tensor.shape[0] == len(rows) for tensor in images.extras.values()):
+        images.parts = [ImagePart(count) for count in rows]
 
 
-def _grid_sizes(images: Images, merge: int) -> tuple[int, list[int]]:
-    """The patches of all images, and the tokens of each."""
+def _grid_sizes(images: Images, merge: int) -> tuple[list[int], list[int]]:
+    """The patches and the tokens of each image."""
     field = "mm_inputs.model_specific_tensors[image_grid_thw]"
     grid = images.extras.get("image_grid_thw")
     shape = [len(images.spans), 3]
@@ -123,7 +129,7 @@ def _grid_sizes(images: Images, merge: int) -> tuple[int, list[int]]:
         if frames != 1 or min(height, width) < 1 or height % merge or width % merge:
             raise invalid(f"{field} rows must be 1, then two positive multiples of {merge}")
         patches.append(height * width)
-    return sum(patches), [count // merge**2 for count in patches]
+    return patches, [count // merge**2 for count in patches]
 
 
 def _check_image_tokens(images: Images, ids: list[int], vision: Vision) -> None:

@@ -22,8 +22,10 @@ def event_batch(batch: KvBatch) -> pb.KvEventBatch:
     message = pb.KvEventBatch(
         sequence_number=batch.sequence, timestamp=timestamp, dp_rank=batch.dp_rank
     )
+    if batch.snapshot is not None:
+        message.snapshot.CopyFrom(pb.KvSnapshotChunk(**msgspec.structs.asdict(batch.snapshot)))
     for position, event in enumerate(events):
-        event_id = (batch.sequence << 24) + position
+        event_id = 0 if batch.snapshot else ((batch.sequence << 24) + position) % 2**64
         match event["type"]:
             case "BlockStored":
                 message.events.add(event_id=event_id, stored=_stored(event))

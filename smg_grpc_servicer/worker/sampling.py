@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from smg_grpc_servicer.errors import invalid
+from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
@@ -66,6 +66,8 @@ def sampling_options(params: pb.SamplingParams, facts: EngineFacts, room: int) -
     if params.logit_bias:
         options["logit_bias"] = _logit_bias(params, facts.vocab_size)
     if kind := params.WhichOneof("constraint"):
+        if kind not in _CONSTRAINTS:
+            raise RequestError("UNIMPLEMENTED", f"sampling_params.{kind} is newer than this server")
         options[_CONSTRAINTS[kind]] = _constraint(kind, getattr(params, kind), facts)
     if params.custom_params.fields:
         options["custom_params"] = _custom_params(params)

@@ -10,6 +10,7 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.ipc.reports import Bulletin
+from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
@@ -76,7 +77,8 @@ class SchedulerService:
     async def StartProfile(
         self, request: common.StartProfileRequest, context: Context
     ) -> common.ProfileResponse:
-        given = {field.name: value for field, value in request.ListFields()}
+        known = calls.StartProfile.__struct_fields__
+        given = {field.name: value for field, value in request.ListFields() if field.name in known}
         given["activities"] = list(request.activities) or None
         options = calls.StartProfile(**given)
         check_profile_options(options)
@@ -95,13 +97,7 @@ class SchedulerService:
     async def SubscribeKvEvents(
         self, request: common.SubscribeKvEventsRequest, context: Context
     ) -> None:
-        page = await self._manager.call(calls.SeekKvEvents(request.start_sequence_number))
-        # The router gives up on a subscription that has sent no headers within 2 s.
-        await context.send_initial_metadata(())
-        while True:
-            page = await self._manager.call(calls.ReadKvEvents(page.kv_position))
-            for batch in page.kv_batches:
-                await context.write(event_batch(batch).SerializeToString())
+        await stream_kv_events(request, context, self._manager, lambda: self.bulletin, event_batch)
 
     async def LoadLoRAAdapter(
         self, request: pb.LoadLoRAAdapterRequest, context: Context

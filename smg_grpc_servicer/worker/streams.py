@@ -11,7 +11,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.errors import RequestError, Trailers
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row
 from smg_grpc_servicer.stats import Tally
@@ -112,6 +112,12 @@ class Streams:
         stream.samples.clear()
         stream.ready.clear()
 
+    def prefill_pending_tokens(self) -> int:
+        return sum(each.prompt_tokens for each in self._unfinished.values() if not each.tokens)
+
+    def has_streams(self) -> bool:
+        return any(sample.stream.is_incremental for sample in self._unfinished.values())
+
     def fail_all(self, error: RequestError) -> None:
         for stream in self._open:
             self._fail(stream, error)
@@ -160,7 +166,7 @@ class Streams:
         if finish is not None:
             del self._unfinished[key]
             if finish.code is not None:
-                self._fail(stream, RequestError(finish.code, finish.message))
+                self._fail(stream, RequestError(finish.code, finish.message, _trailers(finish)))
                 return False
             sample.finish = finish
         if detail.prompt_tokens is not None:
@@ -186,10 +192,15 @@ class Streams:
     def _fail(self, stream: Stream, error: RequestError) -> None:
         # The handler may be stuck writing to a client that does not read, so cancel from here.
         self._cancel_unfinished(stream)
-        stream.error = stream.error or RequestError(error.code, error.message)
+        stream.error = stream.error or RequestError(error.code, error.message, error.trailers)
         stream.wake()
 
     def _cancel_unfinished(self, stream: Stream) -> None:
         keys = range(stream.first_key, stream.first_key + len(stream.samples))
         if live := [key for key in keys if self._unfinished.pop(key, None)]:
             self.manager.send(Cancel(live))
+
+
+def _trailers(finish: Finish) -> Trailers:
+    # With this one, the router answers 422.
+    return (("smg-constraint-failed", "engine"),) if finish.fault == "constraint" else ()

@@ -94,15 +94,16 @@ def _add_logprob_options(
     work: Generate, request: pb.GenerateRequest, facts: EngineFacts, max_output_bytes: int
 ) -> None:
     prompt_tokens, vocab_size = len(work.input_ids), facts.vocab_size
-    check_range("top_logprobs_num", request.top_logprobs_num, 0, vocab_size)
     check_range("logprob_start_len", request.logprob_start_len, -1, prompt_tokens)
     asked = checked_token_ids(
         "token_ids_logprob", request.token_ids_logprob, vocab_size, vocab_size
     )
     if not request.return_logprob:
-        if request.top_logprobs_num or asked:
-            raise invalid("top_logprobs_num and token_ids_logprob need return_logprob")
+        # The router forwards a `top_logprobs` that its client sent without `logprobs`.
+        if asked:
+            raise invalid("token_ids_logprob needs return_logprob")
         return
+    check_range("top_logprobs_num", request.top_logprobs_num, 0, vocab_size)
     work.return_logprob = True
     work.logprob_start_len = request.logprob_start_len
     work.top_logprobs_num = request.top_logprobs_num

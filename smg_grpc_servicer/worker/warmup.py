@@ -48,7 +48,13 @@ class WarmupRunner:
     ) -> None:
         """Raises FatalError if a step fails or the time runs out."""
         skip = self._settings.skip_server_warmup
+        for step in steps:
+            if skip or step.is_turned_off:
+                _note(self._progress.steps_skipped, step)
         if not skip:
+            # The ladder last, since its budget would otherwise pay for the rest.
+            steps = [step for step in steps if not step.is_turned_off]
+            steps.sort(key=lambda step: step.is_optional)
             self._progress.steps_total = len(steps)
             try:
                 async with self._turn(lock_path):
@@ -89,21 +95,41 @@ class WarmupRunner:
         ladder_ends = None
         try:
             async with asyncio.timeout(settings.warmup_timeout):
-                for step in steps:
+                for position, step in enumerate(steps):
                     if step.is_optional:
                         ladder_ends = ladder_ends or time.monotonic() + settings.warmup_budget
                         if time.monotonic() >= ladder_ends:
                             logger.info("--warmup-budget is spent; larger shapes stay cold")
+                            for cold in steps[position:]:
+                                _note(self._progress.steps_skipped, cold)
                             break
-                    await asyncio.gather(*(_send(inference, step) for _ in range(step.batch_size)))
-                    self._progress.steps_done += 1
-                    self._on_change()
+                    await self._run_step(inference, step)
         except TimeoutError:
             raise RequestError(
                 "DEADLINE_EXCEEDED",
                 f"step {self._progress.steps_done + 1} of {len(steps)} had not finished "
                 f"at the --warmup-timeout of {settings.warmup_timeout:g} s",
             ) from None
+
+    async def _run_step(self, inference: Inference, step: Step) -> None:
+        progress = self._progress
+        try:
+            await asyncio.gather(*(_send(inference, step) for _ in range(step.batch_size)))
+        except RequestError as error:
+            if not step.feature or error.code == "UNAVAILABLE":
+                raise
+            if step.name not in progress.steps_skipped:
+                logger.info("%s stays cold: %s", step.name, error)
+            _note(progress.steps_skipped, step)
+        else:
+            _note(progress.steps_run, step)
+        progress.steps_done += 1
+        self._on_change()
+
+
+def _note(names: list[str], step: Step) -> None:
+    if step.name not in names:
+        names.append(step.name)
 
 
 async def _send(inference: Inference, step: Step) -> None:

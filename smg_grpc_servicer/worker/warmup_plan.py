@@ -14,6 +14,21 @@ _NEW_TOKENS = 4
 _ACCELERATOR_LADDER = ([128, 512, 2048, 8192], [4, 16, 64])
 _CPU_LADDER: tuple[list[int], list[int]] = ([], [2])
 
+_SAMPLED = {"temperature": 0.7}
+# What ordinary requests ask for, and an engine may compile at its first use. Each has the fields
+# of a request's SamplingParams, then those of the request.
+_FEATURES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sampling": (_SAMPLED, {}),
+    "top-p and top-k": ({**_SAMPLED, "top_p": 0.9, "top_k": 20}, {}),
+    "min-p": ({**_SAMPLED, "top_p": 0.9, "top_k": 20, "min_p": 0.05}, {}),
+    "frequency penalty": ({"frequency_penalty": 0.5}, {}),
+    "presence penalty": ({"presence_penalty": 0.5}, {}),
+    "repetition penalty": ({"repetition_penalty": 1.1}, {}),
+    "logprobs": ({}, {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0}),
+    "grammar": ({"regex": "[a-z ]{200}"}, {}),
+}
+_LARGER_IMAGE = "larger image"
+
 
 class Step(NamedTuple):
     dp_rank: int
@@ -22,6 +37,15 @@ class Step(NamedTuple):
     with_image: bool = False
     # A rung of the ladder, which is skipped once the time budget is spent.
     is_optional: bool = False
+    # A server that refuses a feature is not broken, so such a step may fail.
+    feature: str = ""
+    is_turned_off: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.feature or self.with_image:
+            return self.feature or "image"
+        return f"{self.batch_size} x {self.prompt_tokens} tokens"
 
 
 def plan_steps(facts: EngineFacts, settings: Settings, *, engine_shapes: bool) -> list[Step]:
@@ -29,7 +53,8 @@ def plan_steps(facts: EngineFacts, settings: Settings, *, engine_shapes: bool) -
     longest = max(1, facts.max_input_tokens - _NEW_TOKENS)
     short = min(_SHORT_PROMPT, longest)
     steps = [Step(rank, short) for rank in ranks]
-    sample = facts.vision.sample if facts.vision and settings.warmup_image == "on" else None
+    vision = facts.vision if settings.warmup_image == "on" else None
+    sample = vision.sample if vision and vision.max_images != 0 else None
     if sample is not None and len(sample.input_ids) <= longest:
         steps += [Step(rank, with_image=True) for rank in ranks]
     if not engine_shapes:
@@ -48,16 +73,37 @@ def plan_steps(facts: EngineFacts, settings: Settings, *, engine_shapes: bool) -
     return steps
 
 
+def feature_steps(facts: EngineFacts, settings: Settings) -> list[Step]:
+    wanted = settings.warmup_features
+    is_off = wanted == "off" or (wanted == "auto" and facts.device == "cpu")
+    short = min(_SHORT_PROMPT, max(1, facts.max_input_tokens - _NEW_TOKENS))
+    # torch compiles once for a batch of one, and once for all other sizes.
+    sizes = (1,) if facts.max_batch == 1 else (1, 2)
+    steps = [
+        Step(rank, short, size, feature=feature, is_turned_off=is_off)
+        for feature in (_FEATURES if facts.is_generation else ())
+        for size in sizes
+        for rank in range(facts.dp_size)
+    ]
+    if facts.vision and facts.vision.larger_sample:
+        is_off |= settings.warmup_image == "off"
+        step = Step(0, with_image=True, feature=_LARGER_IMAGE, is_turned_off=is_off)
+        steps += [step._replace(dp_rank=rank) for rank in range(facts.dp_size)]
+    return steps
+
+
 def build_request(step: Step, facts: EngineFacts) -> pb.GenerateRequest | pb.EmbedRequest:
     # Low ids are ordinary tokens in every vocabulary.
     ids = [(10 + position % 64) % facts.vocab_size for position in range(step.prompt_tokens)]
     fields: dict[str, Any] = {"tokenized": {"input_ids": ids}}
     if step.with_image and facts.vision and facts.vision.sample:
-        fields = _image_fields(facts.vision.sample)
+        larger = facts.vision.larger_sample if step.feature == _LARGER_IMAGE else None
+        fields = _image_fields(larger or facts.vision.sample)
     if not facts.is_generation:
         return pb.EmbedRequest(**fields)
-    sampling = pb.SamplingParams(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
-    return pb.GenerateRequest(sampling_params=sampling, stream=True, **fields)
+    options, further = _FEATURES.get(step.feature, ({}, {}))
+    sampling = pb.SamplingParams(max_new_tokens=_NEW_TOKENS, ignore_eos=True, **options)
+    return pb.GenerateRequest(sampling_params=sampling, stream=True, **fields, **further)
 
 
 def _image_fields(sample: SampleImage) -> dict[str, Any]:

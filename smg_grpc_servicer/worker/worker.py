@@ -41,7 +41,7 @@ from smg_grpc_servicer.worker.scheduler_service import SchedulerService
 from smg_grpc_servicer.worker.streams import Streams
 from smg_grpc_servicer.worker.tuning import HeapTrimmer, new_threads_do_not_preempt
 from smg_grpc_servicer.worker.warmup import WarmupRunner
-from smg_grpc_servicer.worker.warmup_plan import plan_steps
+from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps
 
 # Time for the last statuses to reach their clients.
 _STOP_GRACE = 0.5
@@ -114,6 +114,8 @@ class Worker:
             self._instance.temp_dir, warmup_lock_name(owner_key(self._supervisor_pid))
         )
         steps = plan_steps(facts, self._settings, engine_shapes=welcome.warm_engine_shapes)
+        if welcome.warm_engine_shapes:
+            steps += feature_steps(facts, self._settings)
         await self._warmup.run(inference, steps, lock if welcome.take_warmup_lock else None, listen)
 
     async def _listen(self, welcome: Welcome) -> None:
@@ -174,6 +176,8 @@ class Worker:
                 in_flight=self._in_flight(),
                 warmup=self._warmup.progress(),
                 stats=self._tally.take(),
+                prefill_pending_tokens=self._streams.prefill_pending_tokens(),
+                has_streams=self._streams.has_streams(),
             )
         )
 

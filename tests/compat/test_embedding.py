@@ -4,14 +4,14 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from transformers import AutoModel
 
 from tests.support.calls import failure
-from tests.support.models import ENCODER_FLAGS, hub_model, tokenizer_of
+from tests.support.models import hub_model, tokenizer_of
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 
 
 def test_minilm_embeddings_match_transformers(tmp_path):
     folder = hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    with Server(tmp_path, "--model-path", folder, *ENCODER_FLAGS, "--stall-timeout", 2) as server:
+    with Server(tmp_path, "--model-path", folder, "--is-embedding", "--stall-timeout", 2) as server:
         reference = AutoModel.from_pretrained(folder).eval()
         server.wait_ready()
         prompts = [
@@ -39,3 +39,14 @@ def test_minilm_embeddings_match_transformers(tmp_path):
         assert server.stub.Embed(
             pb.EmbedRequest(tokenized={"input_ids": [2000] * longest})
         ).embedding
+
+        # Together they are longer than a prefill chunk, and each begins as the others do.
+        long_inputs = [[101, *[2000 + number] * (longest - 2), 102] for number in range(32)]
+        requests = [pb.EmbedRequest(tokenized={"input_ids": ids}) for ids in long_inputs]
+        at_once = [server.stub.Embed.future(request) for request in requests]
+        vectors = [list(call.result().embedding) for call in at_once]
+        for number in (0, 31):
+            with torch.no_grad():
+                first = reference(torch.tensor([long_inputs[number]])).last_hidden_state[0, 0]
+            expected = torch.nn.functional.normalize(first, dim=0).tolist()
+            assert vectors[number] == pytest.approx(expected, abs=1e-4)

@@ -23,6 +23,7 @@ TOKENS = 5
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ("--model-path", tiny_qwen_vl(), "--tp-size", 2, "--mm-attention-backend", "sdpa")
+    flags += ("--warmup-features", "on")
     with Server(
         tmp_path_factory.mktemp("vision"), *flags, command=(*with_own_shm("256m"), *CLI, "serve")
     ) as server:
@@ -102,6 +103,20 @@ def test_the_prefix_cache_tells_images_apart(server):
         [reference(red)],
         [reference(blue)],
     ]
+
+
+def test_an_image_stays_cached_when_a_second_is_added(server):
+    first, both = prepare("orange"), prepare("orange", "purple")
+    assert answers(server, image_request(first)) == [reference(first)]
+    request = image_request(both)
+    (complete,) = completes(server.stub.Generate(request))
+    assert list(complete.output_ids) == reference(both)
+    span = request.mm_inputs.mm_placeholders[0]
+    assert complete.cached_tokens > span.offset + span.length
+
+
+def test_warm_up_sends_two_sizes_of_image(server):
+    assert {"image", "larger image"} <= set(server.status().warmup.workers[0].steps_run)
 
 
 def test_two_images_and_three_samples(server):

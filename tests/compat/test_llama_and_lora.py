@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.calls import completes, failure
+from tests.support.faults import PLUGINS
 from tests.support.models import greedy_reference, reference_model, tiny_llama
 from tests.support.server import Server
 
@@ -17,7 +18,8 @@ PROMPT = [11, 222, 3333, 44]
 def server(tmp_path_factory):
     command = (Path(sys.executable).with_name("sglang"), "serve", "--model-type", "smg")
     flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--lora-backend", "torch_native")
-    env = {"PYTHONPATH": str(Path(__file__).with_name("unpinned"))}
+    flags += ("--max-loaded-loras", 2, "--max-loras-per-batch", 2)
+    env = {"PYTHONPATH": str(PLUGINS / "unpinned")}
     with Server(
         tmp_path_factory.mktemp("lora"),
         "--model-path",
@@ -62,6 +64,10 @@ def test_loading_and_unloading(server, tmp_path):
     assert not load(str(tmp_path)).success
     assert "id" in load(f"{tiny_llama()}/adapter").loaded_lora_ids
     assert not load(f"{tiny_llama()}/adapter").success
+    third = pb.LoadLoRAAdapterRequest(
+        lora_id="3", lora_name="3", lora_path=f"{tiny_llama()}/adapter"
+    )
+    assert "--max-loaded-loras" in server.stub.LoadLoRAAdapter(third).message
     stream = server.stream(PROMPT, 200, lora_id="id")
     next(stream)
     unloaded = server.stub.UnloadLoRAAdapter(

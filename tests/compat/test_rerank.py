@@ -6,13 +6,13 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support.calls import failure
-from tests.support.models import ENCODER_FLAGS, hub_model
+from tests.support.models import hub_model
 from tests.support.server import Server
 
 
 def test_a_sequence_classifier_scores_pairs_as_transformers_does(tmp_path):
     folder = hub_model("cross-encoder/ms-marco-MiniLM-L6-v2")
-    with Server(tmp_path, "--model-path", folder, *ENCODER_FLAGS) as server:
+    with Server(tmp_path, "--model-path", folder, "--is-embedding") as server:
         model = AutoModelForSequenceClassification.from_pretrained(folder).eval()
         server.wait_ready()
         info = server.stub.GetModelInfo(pb.GetModelInfoRequest())

@@ -1,13 +1,13 @@
-"""More than one real server at a time."""
+"""Servers that share a machine, span two nodes, or split a model into stages."""
 
 import os
 import signal
-import urllib.request
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated.common_pb2 import FlushCacheRequest
 
 from smg_grpc_servicer.proto.status_pb2 import GetShmNamespaceRequest
-from tests.support.calls import completes, failure, generate_request
+from tests.support.calls import generate_request
 from tests.support.models import greedy_reference, reference_model, tiny_gpt2, tiny_llama
 from tests.support.namespaces import AS_PID_1, needs_unshare
 from tests.support.server import CLI, Server, files_of, free_ports
@@ -74,38 +74,14 @@ def test_two_nodes_on_loopback(tmp_path):
         wait_until(lambda: not leader.check("readiness"), 30)
 
 
-def test_prefill_and_decode_servers_warm_up_and_answer_probes(tmp_path):
-    bootstrap_port = free_ports(1)
-
-    def start(mode):
-        flags = ("--disaggregation-mode", mode, "--disaggregation-bootstrap-port", bootstrap_port)
-        flags += ("--disaggregation-transfer-backend", "mooncake_tcp", "--stall-timeout", 3)
-        # The default backup pins its memory with CUDA.
-        flags += ("--disaggregation-decode-retraction-backup", "none") if mode == "decode" else ()
-        return Server(
-            tmp_path, "--model-path", tiny_llama(), *flags, env={"SGLANG_HOST_IP": "127.0.0.1"}
-        )
-
-    with start("prefill") as prefill, start("decode") as decode:
-        for server in (prefill, decode):
-            server.wait_ready()
-            wait_until(
-                lambda server=server: (
-                    server.metric("health_signals_total", kind="request_backed") >= 2
-                )
-            )
-            assert failure(server.stream)[0] == "INVALID_ARGUMENT"
-        with urllib.request.urlopen(
-            f"http://127.0.0.1:{bootstrap_port}/health", timeout=5
-        ) as response:
-            assert response.status == 200
-        peer = {
-            "bootstrap_host": "127.0.0.1",
-            "bootstrap_port": bootstrap_port,
-            "bootstrap_room": 7,
-        }
-        decoding = decode.stream(PROMPT, disaggregated_params=peer)
-        wait_until(lambda: decode.states() == ["waiting_on_peer"])
-        holds_for(lambda: decode.check("readiness"), 7)
-        assert prefill.generate(PROMPT, disaggregated_params=peer).completion_tokens == 1
-        assert list(completes(decoding)[0].output_ids) == expected(tiny_llama())
+def test_pipeline_parallelism(tmp_path):
+    flags = ("--model-path", tiny_llama(), "--pp-size", 2, "--stall-timeout", 2)
+    with Server(tmp_path, *flags) as server:
+        assert list(server.wait_ready().generate(PROMPT).output_ids) == expected(tiny_llama())
+        silent = server.stream(tokens=1000, sampling={"stream_interval": 1000})
+        next(silent)
+        holds_for(lambda: server.check("readiness"), 4)
+        silent.cancel()
+        with server.frozen("scheduler", 1):
+            wait_until(lambda: server.states() == ["stalled"], 4)
+        assert server.wait_ready(10).stub.FlushCache(FlushCacheRequest(timeout_s=10)).success

@@ -64,10 +64,13 @@ def test_sglangs_own_launcher_runs_us(installs, tmp_path, version, switch):
         8,
         *CPU_FLAGS,
     )
-    env = {"SMG_SERVICER_STALL_TIMEOUT": "2"}
+    # The warm-up's prompt takes several chunks.
+    env = {"SMG_SERVICER_STALL_TIMEOUT": "2", "SMG_SERVICER_WARMUP_PROMPT_LENGTHS": "128"}
     with Server(tmp_path, *flags, command=command, env=env, cwd=tmp_path) as server:
         server.wait_ready()
         assert server.stub.GetServerInfo(pb.GetServerInfoRequest()).sglang_version == version
+        assert "1 x 128 tokens" in server.status().warmup.workers[0].steps_run
+        assert server.generate(range(10, 30)).cached_tokens == 0
         assert server.pids("supervisor") == [server.process.pid]
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
@@ -107,5 +110,5 @@ def test_sglangs_own_launcher_runs_us(installs, tmp_path, version, switch):
 def test_sglang_serve_runs_us(installs, tmp_path, version):
     """The same command on 1.0.1 starts the server of test_llama_and_lora.py."""
     command = (installs[version] / "sglang", "serve", "--model-type", "smg")
-    with Server(tmp_path, "--model-path", distilgpt2(), command=command, cwd=tmp_path) as server:
+    with Server(tmp_path, distilgpt2(), command=command, cwd=tmp_path) as server:
         assert server.wait_ready().generate().completion_tokens == 4

@@ -78,39 +78,6 @@ def test_loads_come_from_memory_and_leave_out_a_silent_rank(start):
     stream.cancel()
 
 
-def test_kv_events_replay_resume_and_refuse_an_unknown_cursor(start):
-    server = start(ranks=2)
-
-    def subscribe(cursor):
-        return server.stub.SubscribeKvEvents(
-            common.SubscribeKvEventsRequest(start_sequence_number=cursor), timeout=10
-        )
-
-    def read(stream, count):
-        return [
-            (batch.dp_rank, batch.sequence_number) for batch in (next(stream) for _ in range(count))
-        ]
-
-    live = subscribe(0)
-    assert live.initial_metadata() is not None
-    assert live.is_active()
-    server.script(0, kv_batches=2)
-    assert read(live, 2) == [(0, 1), (0, 2)]
-    server.script(1, kv_batches=1)
-    assert read(live, 1) == [(1, 1)]
-    assert read(subscribe(0), 3) == [(0, 1), (0, 2), (1, 1)]
-    assert read(subscribe(1), 2) == [(0, 2), (1, 1)]
-    assert failure(subscribe, 99)[0] == "DATA_LOSS"
-
-
-def test_kv_events_are_unimplemented_without_a_publisher(start):
-    server = start("--no-kv-events")
-    assert (
-        failure(server.stub.SubscribeKvEvents, common.SubscribeKvEventsRequest())[0]
-        == "UNIMPLEMENTED"
-    )
-
-
 @pytest.mark.parametrize(
     ("key", "body", "status"),
     [

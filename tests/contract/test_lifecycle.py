@@ -10,6 +10,8 @@ import grpc
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.proto.status_pb2 import GetStatusRequest
+from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
 from tests.contract.conftest import SHORT_TIMEOUTS
 from tests.support.calls import completes, failure
 from tests.support.server import files_of, free_ports, is_running, nothing_left_of, run_cli
@@ -202,3 +204,22 @@ def test_a_wrong_model_path():
         1,
         "error: --model-path /no/such/model does not exist\n",
     )
+
+
+def test_side_ports_that_the_kernel_chooses_or_that_are_off(start):
+    """On neighbouring ports, as `smg serve` puts them."""
+    port = free_ports(2)
+    chosen, without = (
+        start(*("--port", at, "--metrics-port", how, "--health-port", how), port=at, ready=False)
+        for at, how in ((port, 0), (port + 1, "off"))
+    )
+    for server in (chosen, without):
+        wait_until(lambda server=server: server.check("readiness", server.address))
+        assert server.generate().completion_tokens == 4
+    status = StatusStub(chosen.channel).GetStatus(GetStatusRequest())
+    chosen.metrics_url = f"http://127.0.0.1:{status.metrics_port}"
+    assert chosen.metric("phase", phase="serving") == 1
+    assert chosen.check("liveness", f"127.0.0.1:{status.health_port}")
+    assert f"health is on 127.0.0.1:{status.health_port} " in chosen.log
+    listeners = [each for each in without.family()[0].net_connections() if each.status == "LISTEN"]
+    assert (listeners, "health is off and metrics off" in without.log) == ([], True)

@@ -136,6 +136,9 @@ class ScriptedEngine:
     def read_loads(self):
         return self.loads
 
+    def freeze_heaps(self):
+        self.broadcast("freeze")
+
     def shut_down(self):
         self.broadcast("shutdown")
 

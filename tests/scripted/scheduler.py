@@ -65,7 +65,7 @@ class Scheduler:
         self.outbox.connect(f"ipc://{sockets}/out")
         self.queue, self.running, self.acks = [], {}, []
         self.deferred_flush = None
-        self.prefill_work = self.kv_sent = 0
+        self.prefill_work = self.steps = self.kv_sent = 0
         self.load_sent_at = 0.0
 
     def run(self):
@@ -132,12 +132,16 @@ class Scheduler:
 
     def on_control(self, call_id, name, timeout):
         self.note("control", name=name)
+        self.publish_load()
         self.wait_while("control_blocked")
         if name == "FlushCache":
             self.deferred_flush = (call_id, time.monotonic() + timeout)
             self.retry_flush()
         else:
             self.send("reply", call_id, not self.script.control_fails, f"{name} done")
+
+    def on_freeze(self):
+        self.note("freeze")
 
     def on_shutdown(self):
         os._exit(0)
@@ -160,6 +164,7 @@ class Scheduler:
         if self.script.step_time:
             time.sleep(self.script.step_time)
         self.wait_while("blocked")
+        self.steps += any(not rid.startswith("HEALTH_CHECK") for rid in self.running)
         rows, prefilled = [], self.prefill_work
         for request in list(self.running.values()):
             if request.unfilled > 0:
@@ -192,7 +197,7 @@ class Scheduler:
     def publish_load(self):
         self.load_sent_at = time.monotonic()
         waiting = "awaiting_peer" if self.script.waits_on_peer else "queued"
-        load = {"running": len(self.running), waiting: len(self.queue)}
+        load = {"running": len(self.running), waiting: len(self.queue), "steps": self.steps}
         self.send("load", {"stamp": time.time(), "prefill_work": self.prefill_work, **load})
 
     def publish_kv_events(self):

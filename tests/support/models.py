@@ -11,11 +11,11 @@ from tests.support.server import ROOT
 # What the server picks by itself on a machine with no accelerator.
 CPU_FLAGS = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
-    *("--disable-overlap-schedule", "--max-total-tokens", "8192", "--sleep-on-idle"),
+    *("--max-total-tokens", "8192", "--sleep-on-idle"),
 )
 
 # Large weights make the output depend on the whole prompt.
-_TINY_DECODER = {
+TINY_DECODER = {
     "hidden_size": 128,
     "intermediate_size": 256,
     "num_hidden_layers": 2,
@@ -75,7 +75,7 @@ def tiny_llama(folder):
     from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(vocab_size=50304, max_position_embeddings=1024, **_TINY_DECODER)
+    config = LlamaConfig(vocab_size=50304, max_position_embeddings=1024, **TINY_DECODER)
     LlamaForCausalLM(config).save_pretrained(folder)
     copy_tokenizer(distilgpt2(), folder)
     rank, width = 8, config.hidden_size
@@ -93,6 +93,16 @@ def tiny_llama(folder):
 
 
 @built_once
+def tiny_qwen3(folder):
+    """A family that SGLang can run under DP attention."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    config = Qwen3Config(vocab_size=50304, max_position_embeddings=2048, **TINY_DECODER)
+    Qwen3ForCausalLM(config).save_pretrained(folder)
+    copy_tokenizer(distilgpt2(), folder)
+
+
+@built_once
 def tiny_qwen_vl(folder):
     import transformers as hf
 
@@ -103,7 +113,7 @@ def tiny_qwen_vl(folder):
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]}
     text = {"vocab_size": 50304, "max_position_embeddings": 1024, "rope_parameters": rope}
     config = hf.Qwen2VLConfig(
-        text_config={**_TINY_DECODER, **text},
+        text_config={**TINY_DECODER, **text},
         vision_config={
             "depth": 1,
             "embed_dim": 128,
@@ -155,9 +165,3 @@ def encode(text):
 
 def decode(ids):
     return tokenizer_of(distilgpt2()).decode(list(ids))
-
-
-ENCODER_FLAGS = (
-    *("--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", "-1"),
-    *("--mem-fraction-static", "0.5"),
-)

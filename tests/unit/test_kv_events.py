@@ -57,3 +57,58 @@ def test_blocks_get_their_tokens_tier_and_signed_hashes():
         pb.KV_CACHE_TIER_HOST,
     )
     assert list(second.removed.block_hashes) == [2]
+
+
+def stored(hashes, parent=None, medium="GPU"):
+    event = {"type": "BlockStored", "block_hashes": hashes, "parent_block_hash": parent}
+    return event | {"token_ids": [each * 10 for each in hashes], "block_size": 1, "medium": medium}
+
+
+def removed(hashes, medium="GPU"):
+    return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium}
+
+
+async def snapshot_after(*events):
+    history = KvHistory(kept_bytes=1000, first_number=1000)
+    for published, batch in enumerate([*map(payload, events), *[payload()] * 10]):
+        history.append(0, published, batch)
+    page = await history.subscribe(0)
+    return history, page, [event_batch(batch) for batch in page.kv_batches]
+
+
+async def test_a_wrapped_history_gives_the_live_blocks_with_parents_first():
+    history, page, (chunk,) = await snapshot_after(
+        stored([9]),
+        {"type": "AllBlocksCleared"},
+        stored([1, 2, 3, 4]),
+        stored([5], parent=2),
+        stored([1], medium="CPU_PINNED"),
+        removed([1, 4]),
+    )
+    cleared, *events = chunk.events
+    assert cleared.HasField("cleared")
+    assert [
+        (e.stored.medium, e.stored.parent_block_hash, [b.token_ids[0] for b in e.stored.blocks])
+        for e in events
+    ] == [("CPU_PINNED", 0, [10]), ("GPU", 1, [20, 30]), ("GPU", 2, [50])]
+    assert (chunk.snapshot.count, chunk.snapshot.blocks) == (1, 4)
+    assert {event.event_id for event in chunk.events} == {0}
+    history.append(0, 16, payload())
+    (following,) = (await history.read(page.kv_position)).kv_batches
+    assert following.sequence == chunk.sequence_number + 1
+
+
+async def test_a_large_snapshot_comes_in_chunks_that_the_router_takes_and_is_not_resumed():
+    history, _, chunks = await snapshot_after(stored(list(range(1, 40_001))))
+    assert [(each.snapshot.index, each.snapshot.count) for each in chunks] == [
+        (0, 3),
+        (1, 3),
+        (2, 3),
+    ]
+    assert [each.sequence_number for each in chunks] == [1008, 1009, 1010]
+    assert max(each.ByteSize() for each in chunks) < 1 << 20
+    blocks = [b.block_hash for each in chunks for e in each.events for b in e.stored.blocks]
+    assert blocks == list(range(1, 40_001))
+    assert history.seek(1010).kv_position == 11
+    with pytest.raises(RequestError, match="not in this server's history"):
+        history.seek(1009)

@@ -103,3 +103,15 @@ def test_bad_files(tmp_path, text, error):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(FatalError, match=error):
         parse("--config", tmp_path / "c.yaml")
+
+
+def test_what_sglangs_launcher_takes():
+    settings = parse_settings(argparse.ArgumentParser(), ["org/m", "--log-level", "WARN"], {})
+    assert (settings.engine_argv, settings.log_level) == (["--model-path", "org/m"], "warning")
+    assert parse("--log-level", "fatal").log_level == "critical"
+
+
+def test_sglangs_warmup_timeout_holds_unless_ours_is_given():
+    assert parse(SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 1800
+    assert parse(SGLANG_WARMUP_TIMEOUT="-1").warmup_timeout == 600
+    assert parse("--warmup-timeout", 5, SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 5

@@ -20,6 +20,11 @@ def validate(facts=None, **fields):
     )
 
 
+def test_top_logprobs_without_return_logprob_are_ignored():
+    work = validate(top_logprobs_num=5)
+    assert (work.return_logprob, work.top_logprobs_num) == (False, 0)
+
+
 def refusal(check, *args, **fields):
     with pytest.raises(RequestError) as caught:
         check(*args, **fields)
@@ -58,7 +63,7 @@ def refusal(check, *args, **fields):
             },
             "the limit is 8192",
         ),
-        ({"top_logprobs_num": 1}, "need return_logprob"),
+        ({"token_ids_logprob": [1]}, "needs return_logprob"),
         ({"data_parallel_rank": 2}, "data_parallel_rank must be from 0 to 1"),
         ({"data_parallel_rank": -1}, "data_parallel_rank must be from 0 to 1"),
         ({"input_embeds": [1.0]}, "input_embeds is not supported"),

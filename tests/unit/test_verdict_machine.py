@@ -19,14 +19,17 @@ FAULTS = {"frozen": TICK, "never admitting": 2 * TICK, "failing probes": 6, "dro
 class SimulatedRank(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.now = self.changed_at = self.wall_offset = 0.0
+        self.now = self.turned_at = self.probed_at = self.changed_at = self.wall_offset = 0.0
         self.mode, self.was_well = "idle", True
-        self.inbox, self.load, self.work = [], None, 0
+        self.inbox, self.load, self.work, self.steps = [], None, 0, 0
         self.ranks = Ranks(self, 1, TIMEOUTS.stall, self.now)
 
     def probe(self, rid, dp_rank):
-        assert not self.inbox, "two probes are out"
-        self.inbox.append(rid)
+        # Another follows a probe only when the loop has been seen to turn without answering it.
+        assert not self.inbox or self.turned_at - self.probed_at >= TIMEOUTS.stall / 2
+        self.probed_at = self.now
+        if self.mode != "dropping input":
+            self.inbox.append(rid)
 
     def read_loads(self):
         return [self.load]
@@ -55,15 +58,17 @@ class SimulatedRank(RuleBasedStateMachine):
         self.work += mode == "prefilling"
         if mode == "streaming":
             self.ranks.trackers[0].saw_work(self.now)
-        if mode != "decoding silently":
-            self.load = Load(
-                stamp=self.now + self.wall_offset,
-                running=int(mode == "streaming"),
-                queued=int(mode == "never admitting"),
-                queued_tokens=int(mode == "prefilling"),
-                awaiting_peer=int(mode == "waiting on a peer"),
-                prefill_work=self.work,
-            )
+        self.steps += mode == "decoding silently"
+        self.turned_at = self.now
+        self.load = Load(
+            stamp=self.now + self.wall_offset,
+            running=int(mode in ("streaming", "decoding silently")),
+            queued=int(mode == "never admitting"),
+            queued_tokens=int(mode == "prefilling"),
+            awaiting_peer=int(mode == "waiting on a peer"),
+            prefill_work=self.work,
+            steps=self.steps,
+        )
         if not self.inbox or mode in ("dropping input", "waiting on a peer"):
             return
         probe = self.inbox.pop()

@@ -94,6 +94,24 @@ STORIES = {
         "busy",
         "",
     ),
+    "an empty rank that steps beside a busy one": (
+        [(1, load()), (5, probe), (9, load(idle_steps=1)), (18, load(idle_steps=2))],
+        27,
+        "idle",
+        "",
+    ),
+    "a stuck queue that steps beside a busy rank": (
+        [(1, load(queued=1)), (5, probe), (8, ack), (9, load(queued=1, idle_steps=1))],
+        10,
+        "stalled",
+        "never admitted",
+    ),
+    "a slow prefetch": (
+        [(500, load(queued=2, waits_on_storage=True))],
+        501,
+        "waiting_on_peer",
+        "2 requests wait for storage",
+    ),
     "failing probes": (
         [(5, probe_fails), (6, load()), (9, probe_fails), (9.5, load(used_tokens=1))],
         10,

@@ -1,14 +1,18 @@
 import fcntl
 import gc
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
+import pytest
+
+from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.facts import SampleImage, Vision
 from smg_grpc_servicer.ipc.work import Tensor
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.args_segment import try_lock
 from smg_grpc_servicer.worker.validation import validate_generate
 from smg_grpc_servicer.worker.warmup import WarmupRunner
-from smg_grpc_servicer.worker.warmup_plan import Step, build_request, plan_steps
+from smg_grpc_servicer.worker.warmup_plan import Step, build_request, feature_steps, plan_steps
 from tests.scripted.engine import scripted_facts
 
 
@@ -56,3 +60,24 @@ async def test_the_lock_covers_the_requests_only_and_the_hook_precedes_the_freez
     )
     assert events == [("request", "held"), ("hook", "free"), ("freeze", "free")]
     assert (runner.progress().state, runner.progress().steps_done) == ("done", 1)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+async def test_status_names_what_ran_and_what_did_not(device):
+    facts, sent = scripted_facts(device=device), []
+    settings = Settings(warmup_budget=0, warmup_prompt_lengths=[128], warmup_batch_sizes=[])
+
+    async def generate(request, *arguments, **options):
+        sent.append(request.sampling_params.repetition_penalty > 0)
+        if request.sampling_params.regex:
+            raise RequestError("INVALID_ARGUMENT", "no grammar backend")
+
+    steps = plan_steps(facts, settings, engine_shapes=True) + feature_steps(facts, settings)
+    runner = WarmupRunner(settings, lambda: None)
+    await runner.run(SimpleNamespace(facts=facts, generate=generate), steps, None, AsyncMock())
+    progress = runner.progress()
+    assert (progress.state, progress.steps_run[0]) == ("done", "1 x 8 tokens")
+    assert progress.steps_skipped[-2:] == ["grammar", "1 x 128 tokens"]
+    assert ("repetition penalty" in progress.steps_run) == (device == "cuda")
+    assert ("repetition penalty" in progress.steps_skipped) == (device == "cpu")
+    assert sum(sent) == (3 if device == "cuda" else 0)

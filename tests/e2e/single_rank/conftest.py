@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from tests.support.faults import FaultyServer
 from tests.support.models import distilgpt2
-from tests.support.server import CLI, Server
+from tests.support.server import CLI
 from tests.support.traces import SpanCollector
 from tests.support.waiting import wait_until
 
@@ -31,11 +32,14 @@ def server(tmp_path_factory, collector):
         *("--enable-metrics", "--enable-return-hidden-states", "--admin-api-key", SECRET),
         *("--kv-events-config", json.dumps(kv_events), "--reasoning-parser", "deepseek-r1"),
         *("--enable-trace", "--otlp-traces-endpoint", collector.address),
+        *("--warmup-features", "on", "--gc-threshold", 900, "--log-level-http", "error"),
         *("--model-loader-extra-config", json.dumps({"num_threads": 2})),
     ]
     # A hard limit, which SGLang cannot raise, so that deep grammars test our own stack size.
     command = ("sh", "-c", 'ulimit -s 8192 && exec "$@"', "sh", *CLI, "serve")
-    with Server(directory, *flags, command=command) as server:
+    # Without a C++ compiler, which SGLang's penalties would need.
+    env = {"CXX": "/nonexistent", "SMG_PAIRING_PROTOCOL": "v1", "SMG_SGLANG_SERVICER_IMPL": "rust"}
+    with FaultyServer(directory, *flags, command=command, env=env) as server:
         wait_until(lambda: server.check("liveness") and server.check("liveness", server.address))
         server.scrape()
         server.ports_opened_after = time.monotonic() - server.started_at

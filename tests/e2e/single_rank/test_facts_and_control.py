@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import zipfile
 
 from smg_grpc_proto.generated import common_pb2 as common
@@ -7,6 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.e2e.single_rank.conftest import SECRET
 from tests.support.calls import failure
+from tests.support.waiting import wait_until
 
 
 def test_model_info_is_true(server):
@@ -26,6 +28,29 @@ def test_server_info_is_true_and_holds_no_secret(server):
     assert info.scheduler_info["shm_namespace_id"].count(":") == 1
     assert SECRET not in str(info) + server.log + server.scrape()
     assert "model_loader_extra_config" not in args
+
+
+def test_server_info_has_the_routers_hints(server):
+    args = server.stub.GetServerInfo(pb.GetServerInfoRequest()).server_args
+    assert (args["pairing_protocol"], args["supports_vision"]) == ("v1", False)
+    assert args["engine_reasoning_parser"] == "deepseek-r1"
+    assert args["constrained_decoding_start"] == "after_reasoning"
+    assert not args["disable_overlap_schedule"]
+
+
+def test_warm_up_covers_ordinary_traffic_and_then_freezes_the_schedulers_heap(server, tmp_path):
+    (warmup,) = server.status().warmup.workers
+    assert {"top-p and top-k", "repetition penalty", "logprobs", "grammar"} <= {*warmup.steps_run}
+    assert not warmup.steps_skipped
+    with server.fault(describes_gc_in=str(tmp_path / "gc")):
+        server.generate(tokens=1)
+    frozen, threshold = wait_until(lambda: json.loads((tmp_path / "gc").read_text() or "null"))
+    assert (frozen > 100_000, threshold) == (True, 900)
+
+
+def test_what_has_no_effect_is_warned_of_once(server):
+    assert server.log.count("WARNING ignoring --log-level-http:") == 1
+    assert server.log.count("WARNING ignoring SMG_SGLANG_SERVICER_IMPL:") == 1
 
 
 def test_loads(server):
@@ -87,7 +112,9 @@ def test_kv_events_tell_of_clients_prompts_only_and_resume(server):
         )
         server.generate([token] * 3)
         while token not in stored_tokens(batches):
-            batches.append(next(stream))
+            batch = next(stream)
+            assert batch.load.max_running_requests > 0
+            batches += [] if batch.load.load_only else [batch]
         stream.cancel()
         return batches
 
@@ -96,8 +123,9 @@ def test_kv_events_tell_of_clients_prompts_only_and_resume(server):
         return [t for event in events for block in event.stored.blocks for t in block.token_ids]
 
     history = read_until_stored(0, 4242)
-    assert [batch.sequence_number for batch in history] == list(range(1, len(history) + 1))
+    numbers = [batch.sequence_number for batch in history]
+    assert numbers == list(range(numbers[0], numbers[0] + len(history)))
     # The warm-up's prompt counts up from 10.
     assert "10, 11, 12, 13" not in str(stored_tokens(history))
-    resumed = read_until_stored(len(history), 4343)
-    assert resumed[0].sequence_number == len(history) + 1
+    resumed = read_until_stored(numbers[-1], 4343)
+    assert resumed[0].sequence_number == numbers[-1] + 1

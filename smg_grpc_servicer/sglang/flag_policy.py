@@ -1,0 +1,104 @@
+"""What becomes of the flags that only SGLang's own front end reads, since we replace it.
+
+A test finds these flags in SGLang's source, and fails on one that no list here has.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.sglang.versions import Sglang
+
+logger = logging.getLogger(__name__)
+
+# Besides those that `serve` parses itself.
+ACTED_ON = (
+    *("limit_mm_data_per_request", "max_host_loras", "max_loaded_loras", "gc_threshold"),
+    *("tokenizer_worker_num", "smg_http_sidecar_port", "grpc_mode", "smg_grpc_mode"),
+    *("preferred_sampling_params", "served_model_name", "enable_nccl_nvls"),
+)
+
+_NEEDS_ITS_SERVER = "needs SGLang's own server"
+_ELASTIC = "is not supported: an inactive rank would be taken for a hung one"
+REFUSED = {
+    **dict.fromkeys(
+        (
+            *("encoder_only", "language_only", "use_ray", "sidecar", "warmups"),
+            "enable_elastic_expert_backup",
+            "remote_instance_weight_loader_start_seed_via_transfer_engine",
+        ),
+        _NEEDS_ITS_SERVER,
+    ),
+    **dict.fromkeys(("elastic_ep_backend", "max_ep_size"), _ELASTIC),
+    "checkpoint_engine_wait_weights_before_ready": (
+        f"{_NEEDS_ITS_SERVER}: this one would serve the placeholder weights"
+    ),
+}
+
+WITHOUT_EFFECT = {
+    "the router applies templates, tokenizes and parses": (
+        *("chat_template", "completion_template", "default_chat_template_kwargs"),
+        *("hf_chat_template_name", "trust_request_chat_template", "tool_call_parser"),
+        *("inkling2_tool_call_author_name_mode", "tool_server", "detokenizer_worker_num"),
+        *("enable_dynamic_batch_tokenizer", "dynamic_batch_tokenizer_batch_size"),
+        *("dynamic_batch_tokenizer_batch_timeout", "enable_tokenizer_batch_encode"),
+        "disable_tokenizer_batch_decode",
+    ),
+    "the router fetches and prepares media": (
+        *("allow_local_media_files", "allow_private_media_hosts", "allowed_local_media_paths"),
+        *("allowed_media_domains", "media_url_max_file_size_mb", "media_url_timeout"),
+        *("enable_token_space_processor", "mm_io_worker_num", "mm_processor_worker_num"),
+        *("mm_preprocess_cache_size_mb", "mm_process_config", "trust_mm_content_hashes"),
+        *("enable_mm_global_cache", "mm_global_cache_backend", "enable_prefix_mm_cache"),
+        *("encoder_bootstrap_port", "encoder_register_urls", "keep_mm_feature_on_device"),
+        *("asr_max_buffer_seconds", "asr_max_concurrent_sessions"),
+    ),
+    "they belong to SGLang's own HTTP or gRPC server": (
+        *("enable_http2", "http2_initial_connection_window_size", "http2_max_concurrent_streams"),
+        *("enable_http_worker_reuseport", "fastapi_root_path", "log_level_http"),
+        *("uvicorn_access_log_exclude_prefixes", "grpc_port", "grpc_response_timeout_secs"),
+        *("grpc_worker_threads", "sidecar_args", "batch_notify_size", "enable_cache_report"),
+        *("enable_response_store", "incremental_streaming_output", "return_input_ids"),
+        *("return_output_ids", "stream_response_default_include_usage", "default_priority_value"),
+        *("checkpoint_prepare_on_startup", "delete_ckpt_after_loading"),
+        "debug_tensor_dump_input_file",
+    ),
+    "SGLang's request log and front-end metrics do not exist here": (
+        *("log_requests", "log_requests_format", "log_requests_level", "log_requests_target"),
+        *("crash_dump_folder", "export_metrics_to_file", "export_metrics_to_file_dir"),
+        *("bucket_e2e_request_latency", "bucket_inter_token_latency"),
+        *("bucket_time_to_first_token", "generation_tokens_buckets", "prompt_tokens_buckets"),
+        *("tokenizer_metrics_allowed_custom_labels", "tokenizer_metrics_custom_labels_header"),
+        "gc_warning_threshold_secs",
+    ),
+}
+
+
+def refuse_rust_server(environment: Mapping[str, str]) -> None:
+    if environment.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
+        raise FatalError("SGLANG_RUST_SERVER makes the schedulers serve by themselves: unset it")
+
+
+def check_flags(sgl: Sglang, server_args: Any) -> None:
+    """Raises FatalError for a flag that we cannot honour, and warns of those without effect."""
+    defaults = sgl.ServerArgs(model_path=server_args.model_path)
+    given = {
+        field.name
+        for field in msgspec.structs.fields(server_args)
+        if getattr(server_args, field.name) != getattr(defaults, field.name)
+    }
+    for name, reason in REFUSED.items():
+        if name in given:
+            raise FatalError(f"{_option(name)} {reason}")
+    if getattr(server_args, "weight_cache_mode", None) == "daemon":
+        raise FatalError(f"--weight-cache-mode daemon {_NEEDS_ITS_SERVER}")
+    for reason, names in WITHOUT_EFFECT.items():
+        if ignored := [_option(name) for name in names if name in given]:
+            logger.warning("ignoring %s: %s", ", ".join(ignored), reason)
+
+
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")

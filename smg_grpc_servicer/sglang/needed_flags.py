@@ -1,0 +1,37 @@
+"""Settings that a model or a topology needs here, and that SGLang does not choose by itself."""
+
+import logging
+from typing import Any
+
+from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.versions import Sglang
+
+logger = logging.getLogger(__name__)
+
+
+def add_needed_flags(sgl: Sglang, server_args: Any) -> None:
+    """Call this after the arguments are resolved, and before they are published."""
+    args = sgl.resolving_view(server_args)
+    needed: dict[str, object] = {}
+    if _is_encoder(sgl.ModelConfig.from_server_args(server_args)):
+        logger.info("an encoder reads each input whole: no prefix cache, and no chunked prefill")
+        needed |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+    # The router pins a rank and draws the room at random. SGLang's default for a prefill server
+    # takes the rank from the room, and fails a request that arrives on another.
+    is_prefill = args.disaggregation_mode == "prefill"
+    if is_prefill and server_args.load_balance_method == "auto" and versions.has_dp_ranks(args):
+        needed["load_balance_method"] = "round_robin"
+    if needed:
+        sgl.declare_resolution(server_args, __name__, **needed)
+
+
+def _is_encoder(config: Any) -> bool:
+    if config.is_generation:
+        return False
+    # SGLang's own description calls no classifier bidirectional.
+    return bool(
+        config.embedding_model_spec.bidirectional_attention
+        or any("bert" in name.lower() for name in config.hf_config.architectures)
+        or any("Bidirectional" in name for name in config.hf_config.architectures)
+        or getattr(config.hf_text_config, "is_causal", True) is False
+    )

@@ -1,0 +1,1 @@
+"""Every change that we make to SGLang's own code. Check these first on a new SGLang."""

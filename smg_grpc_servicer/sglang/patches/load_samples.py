@@ -1,0 +1,104 @@
+"""Makes a scheduler's load samples tell whether it works.
+
+SGLang publishes a sample every 15 decode steps, counts no step that takes over 2 s, and does not
+say why a queue waits. With these patches a sample follows every step that ends a tick or more
+after the last, and carries counts of our own.
+"""
+
+import time
+from typing import Any
+
+import msgspec
+
+from smg_grpc_servicer.manager.engine import PROBE_PREFIX
+from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
+from smg_grpc_servicer.sglang.versions import Sglang
+
+# Named as in our Load. Samples are maps, so SGLang's own readers skip these.
+ADDED_FIELDS: dict[str, Any] = {"steps": 0, "idle_steps": 0, "waits_on_storage": False}
+
+
+def sample_class(sgl: Sglang) -> Any:
+    fields = [(name, type(default), default) for name, default in ADDED_FIELDS.items()]
+    return msgspec.defstruct("Sample", fields, bases=(sgl.LoadSnapshot,))
+
+
+def leave_collecting_to_the_front_end(load_snapshot: Any) -> None:
+    """For the request manager and the controller, which must agree on who collects.
+
+    Across nodes, samples come over ZeroMQ. Under load-aware balancing the controller would own
+    that socket, and read it only when it dispatches a request.
+    """
+    replace(load_snapshot, "_LOAD_AWARE_METHODS", frozenset())
+
+
+def keep_added_fields(sgl: Sglang) -> None:
+    """For the request manager. SGLang's collector decodes each sample before it files it."""
+    replace(sgl.load_snapshot, "snapshot_decoder", msgspec.msgpack.Decoder(sample_class(sgl)))
+
+
+def publish_evidence(sgl: Sglang, tick: float) -> None:
+    added = dict(ADDED_FIELDS)
+    sample = sample_class(sgl)
+
+    @wrap(sgl.SchedulerLoadInquirer, "get_loads")
+    def with_added_fields(get_loads: Any, inquirer: Any) -> Any:
+        return sample(**msgspec.structs.asdict(get_loads(inquirer)), **added)
+
+    _count_steps(sgl, added, tick)
+    _watch_storage(sgl, added)
+    _publish_before_control_calls(sgl)
+
+
+def _count_steps(sgl: Sglang, added: dict[str, Any], tick: float) -> None:
+    publish = require(sgl.Scheduler, "publish_load_snapshot")
+    published_at = 0.0
+
+    @wrap(sgl.Scheduler, "process_batch_result")
+    def count(process: Any, scheduler: Any, batch: Any, result: Any) -> None:
+        nonlocal published_at
+        is_work = any(not req.rid.startswith(PROBE_PREFIX) for req in batch.reqs)
+        process(scheduler, batch, result)
+        if batch.forward_mode.is_idle():
+            added["idle_steps"] += 1
+        elif is_work:
+            added["steps"] += 1
+        if (now := time.monotonic()) - published_at >= tick:
+            published_at = now
+            publish(scheduler, force=True)
+
+
+def _watch_storage(sgl: Sglang, added: dict[str, Any]) -> None:
+    """SGLang's own count of prefetches leaves out HiCache's, and 0.5.x has none."""
+
+    @wrap(sgl.Scheduler, "get_new_batch_prefill")
+    def forget_the_last_pass(admit: Any, *args: Any, **kwargs: Any) -> Any:
+        added["waits_on_storage"] = False
+        return admit(*args, **kwargs)
+
+    def note_a_wait(is_done: Any, *args: Any, **kwargs: Any) -> Any:
+        done = is_done(*args, **kwargs)
+        added["waits_on_storage"] |= not done
+        return done
+
+    @wrap(sgl.Scheduler, "run_event_loop")
+    def watch_the_cache(run: Any, scheduler: Any) -> None:
+        # The cache's class depends on the flags and on the model.
+        cache, method = scheduler.tree_cache, "check_prefetch_progress"
+        if require(scheduler, "enable_hicache_storage") or hasattr(cache, method):
+            wrap(cache, method)(note_a_wait)
+        run(scheduler)
+
+
+def _publish_before_control_calls(sgl: Sglang) -> None:
+    """This sample tells a rank that is busy with our call from one that never took it up."""
+    calls = (
+        *(sgl.FlushCacheReqInput, sgl.ProfileReq),
+        *(sgl.LoadLoRAAdapterReqInput, sgl.UnloadLoRAAdapterReqInput),
+    )
+
+    @wrap(sgl.Scheduler, "process_input_requests")
+    def publish_first(process: Any, scheduler: Any, messages: list[Any]) -> Any:
+        if messages and any(isinstance(message, calls) for message in messages):
+            scheduler.publish_load_snapshot(force=True)
+        return process(scheduler, messages)

@@ -1,0 +1,88 @@
+"""A prefill server with two ranks and a decode server, over Mooncake's TCP transport."""
+
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.calls import completes, failure
+from tests.support.faults import FaultyServer
+from tests.support.models import (
+    decode,
+    distilgpt2,
+    encode,
+    greedy_reference,
+    reference_model,
+    tiny_llama,
+)
+from tests.support.router import Router
+from tests.support.server import free_ports
+from tests.support.waiting import holds_for, wait_until
+
+TEXT = "The capital of France is"
+STALL = 3
+
+
+def expected():
+    return greedy_reference(reference_model(tiny_llama()), encode(TEXT), 4)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    directory, port = tmp_path_factory.mktemp("pair"), free_ports(1)
+
+    def start(mode, *flags):
+        flags += ("--model-path", tiny_llama(), "--served-model-name", "tiny")
+        flags += ("--disaggregation-mode", mode, "--disaggregation-bootstrap-port", port)
+        flags += ("--disaggregation-transfer-backend", "mooncake_tcp", "--stall-timeout", STALL)
+        flags += ("--warmup-features", "on")
+        return FaultyServer(directory, *flags, env={"SGLANG_HOST_IP": "127.0.0.1"})
+
+    with (
+        start("prefill", "--dp-size", 2) as prefill,
+        # The default backup pins its memory with CUDA.
+        start("decode", "--disaggregation-decode-retraction-backup", "none") as decoder,
+    ):
+        yield SimpleNamespace(prefill=prefill.wait_ready(), decode=decoder.wait_ready(), port=port)
+
+
+def peer(pair, room):
+    return {"bootstrap_host": "127.0.0.1", "bootstrap_port": pair.port, "bootstrap_room": room}
+
+
+def test_both_warm_up_and_answer_probes(pair):
+    for server in (pair.prefill, pair.decode):
+        wait_until(lambda s=server: s.metric("health_signals_total", kind="request_backed") >= 2)
+        assert failure(server.stream)[0] == "INVALID_ARGUMENT"
+        assert "repetition penalty" in server.status().warmup.workers[0].steps_run
+    with urllib.request.urlopen(f"http://127.0.0.1:{pair.port}/health", timeout=5) as response:
+        assert response.status == 200
+
+
+def test_a_decode_waits_for_a_prefill_that_is_pinned_against_its_room(pair):
+    decoding = pair.decode.stream(encode(TEXT), disaggregated_params=peer(pair, 8))
+    wait_until(lambda: pair.decode.states() == ["waiting_on_peer"])
+    holds_for(lambda: pair.decode.check("readiness"), 2 * STALL + 1)
+    pinned = {"disaggregated_params": peer(pair, 8), "data_parallel_rank": 1}
+    assert pair.prefill.generate(encode(TEXT), **pinned).completion_tokens == 1
+    assert list(completes(decoding)[0].output_ids) == expected()
+
+
+def test_a_dp_aware_router_pins_ranks_and_draws_rooms_at_random(pair, tmp_path):
+    flags = (
+        *("--pd-disaggregation", "--prefill", f"grpc://{pair.prefill.address}", pair.port),
+        *("--decode", f"grpc://{pair.decode.address}", "--dp-aware", "--policy", "round_robin"),
+        *("--model-path", distilgpt2()),
+    )
+    body = {"model": "tiny", "prompt": TEXT, "max_tokens": 4, "temperature": 0}
+    with Router(tmp_path, None, *flags) as router:
+        wait_until(lambda: len(router.wait_ready().get("/workers")["workers"]) == 3)
+        texts = [router.post("/v1/completions", **body)["choices"][0]["text"] for _ in range(12)]
+    assert texts == [decode(expected())] * 12
+
+
+@pytest.mark.parametrize("fault", ["blocks"])
+def test_an_idle_decode_server_with_a_broken_forward_is_not_ready(pair, fault):
+    with pair.decode.fault(**{fault: True}):
+        wait_until(lambda: pair.decode.check("readiness") is False, 2 * STALL + 1)
+    pair.decode.wait_ready(10)

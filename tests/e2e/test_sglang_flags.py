@@ -1,0 +1,124 @@
+"""No flag of SGLang's is ignored in silence, and no patch of ours misses in silence."""
+
+import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from smg_grpc_servicer.cli.serve_flags import SHARED_FLAGS
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.sglang import flag_policy
+from smg_grpc_servicer.sglang.versions import import_sglang
+
+# Below sglang/srt: what runs in SGLang's front end, and so never here.
+FRONT_END = re.compile(
+    r"entrypoints/|rust_server/|grpc/|ray/|parser/|function_call/|checkpoint_engine/|multimodal/"
+    r"|disaggregation/encoder/|lora/lora_registry|observability/(request_|metrics_collector)"
+    r"|managers/(tokenizer_|detokenizer_|multi_tokenizer|async_dynamic|multimodal_proc|configure_)"
+    r"|models/.*(chat|embedding_gemma2)|utils/(auth|gc_utils)"
+)
+ARGUMENT_CODE = re.compile(r"arg_groups/|server_args|runtime_context")
+
+
+@pytest.fixture(scope="module")
+def sgl():
+    return import_sglang()
+
+
+def test_every_flag_that_only_the_front_end_reads_is_acted_on_refused_or_warned_of(sgl):
+    root = Path(sgl.engine.__file__).parents[1]
+    in_front_end, elsewhere = set(), set()
+    for path in root.rglob("*.py"):
+        name = str(path.relative_to(root))
+        if not ARGUMENT_CODE.match(name):
+            readers = in_front_end if FRONT_END.match(name) else elsewhere
+            readers.update(re.findall(r'[."](\w+)', path.read_text()))
+    fields = {field.name for field in msgspec.structs.fields(sgl.ServerArgs)}
+    front_end_only = fields & in_front_end - elsewhere
+    assert {"log_requests", "max_host_loras", "limit_mm_data_per_request"} <= front_end_only
+    handled = {flag.name for flag in SHARED_FLAGS} | {*flag_policy.ACTED_ON, *flag_policy.REFUSED}
+    handled |= {name for names in flag_policy.WITHOUT_EFFECT.values() for name in names}
+    assert front_end_only - handled == set()
+
+
+def check(sgl, *flags):
+    flag_policy.check_flags(sgl, sgl.prepare_server_args(["--model-path", "m", *flags]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        (["--checkpoint-engine-wait-weights-before-ready"], "would serve the placeholder weights"),
+        (["--elastic-ep-backend", "mooncake"], "--elastic-ep-backend is not supported"),
+        (["--max-ep-size", "4"], "--max-ep-size is not supported"),
+        (["--warmups", "any"], "--warmups needs SGLang's own server"),
+    ],
+)
+def test_flags_that_would_give_wrong_answers_are_refused(sgl, flags, error):
+    with pytest.raises(FatalError, match=error):
+        check(sgl, *flags)
+
+
+def test_the_rust_server_is_refused():
+    flag_policy.refuse_rust_server({"SGLANG_RUST_SERVER": "0"})
+    with pytest.raises(FatalError, match="SGLANG_RUST_SERVER"):
+        flag_policy.refuse_rust_server({"SGLANG_RUST_SERVER": "1"})
+
+
+def test_a_flag_without_effect_gets_one_warning_and_others_none(sgl, monkeypatch):
+    warnings = []
+    handler = logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    monkeypatch.setattr(flag_policy.logger, "handlers", [handler])
+    check(sgl, "--tp-size", "2")
+    assert warnings == []
+    check(sgl, "--enable-http2", "--fastapi-root-path", "/x")
+    assert warnings == [
+        "ignoring --enable-http2, --fastapi-root-path: "
+        "they belong to SGLang's own HTTP or gRPC server"
+    ]
+
+
+# Applies the patches once to learn what they touch, then once without each of those attributes.
+EACH_PATCH_WITHOUT_ITS_ATTRIBUTE = """
+import os
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.sglang.scheduler_process import patch_scheduler
+from smg_grpc_servicer.sglang.versions import import_sglang
+
+sgl, instance = import_sglang(), Instance.new(Settings())
+owners = [each for each in vars(sgl).values() if isinstance(each, (type, type(os)))]
+before = [dict(vars(owner)) for owner in owners]
+patch_scheduler(sgl, instance)
+patched = [
+    (owner, name)
+    for owner, originals in zip(owners, before)
+    for name, value in vars(owner).items()
+    if not name.startswith("__") and value is not originals.get(name)
+]
+for owner, name in patched:
+    homes = [each for each in getattr(owner, "__mro__", [owner]) if name in vars(each)]
+    kept = [vars(home)[name] for home in homes]
+    for home in homes:
+        delattr(home, name)
+    try:
+        patch_scheduler(sgl, instance)
+        print("silent", name)
+    except FatalError as error:
+        print("refused" if name in str(error) else "unnamed", name)
+    for home, value in zip(homes, kept):
+        setattr(home, name, value)
+"""
+
+
+def test_each_patch_fails_if_its_attribute_is_gone():
+    command = [sys.executable, "-c", EACH_PATCH_WITHOUT_ITS_ATTRIBUTE]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert {"refused _SGL_SHM_PREFIX", "refused process_batch_result"} <= set(lines)
+    assert [line for line in lines if not line.startswith("refused ")] == []

@@ -1,0 +1,67 @@
+"""SGLang plug-ins that make a real scheduler misbehave, as the file in $FAULTS says."""
+
+import gc
+import json
+import os
+import time
+from pathlib import Path
+
+FIXED_TOKEN = 7
+
+
+def script():
+    return json.loads(Path(os.environ["FAULTS"]).read_text())
+
+
+def replace_the_forward():
+    import torch
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
+
+    real_forward = ModelRunner._forward_raw
+
+    def fixed_logits(runner, batch):
+        """DP attention pads its batches, which the CPU's attention cannot take."""
+        logits = torch.zeros(batch.batch_size, runner.model_config.vocab_size)
+        logits[:, FIXED_TOKEN] = 20
+        return ModelRunnerOutput(LogitsProcessorOutput(logits), can_run_graph=False)
+
+    def forward(runner, batch, *args, **kwargs):
+        while (wanted := script()).get("blocks"):
+            time.sleep(0.01)
+        if wanted.get("raises"):
+            raise RuntimeError(wanted["raises"])
+        if path := wanted.get("describes_gc_in"):
+            Path(path).write_text(json.dumps([gc.get_freeze_count(), gc.get_threshold()[0]]))
+        time.sleep(wanted.get("step_time", 0))
+        if wanted.get("fixed_logits"):
+            output = fixed_logits(runner, batch)
+        else:
+            output = real_forward(runner, batch, *args, **kwargs)
+        if wanted.get("nan") and isinstance(output.logits_output, LogitsProcessorOutput):
+            output.logits_output.next_token_logits.fill_(float("nan"))
+        return output
+
+    ModelRunner._forward_raw = forward
+
+
+def disturb_the_surroundings():
+    """What no forward can cause: a queue that is not admitted, and a controller that raises."""
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
+    from sglang.srt.managers.scheduler import Scheduler
+
+    dispatch = DataParallelController.dispatching_with_trace
+    admit = Scheduler._get_new_batch_prefill_raw
+
+    def dispatch_or_raise(controller, *args, **kwargs):
+        if cause := script().get("controller_raises"):
+            raise RuntimeError(cause)
+        return dispatch(controller, *args, **kwargs)
+
+    def admit_or_not(scheduler, *, running_batch, **options):
+        if scheduler.waiting_queue and script().get("admits_nothing"):
+            return None, running_batch
+        return admit(scheduler, running_batch=running_batch, **options)
+
+    DataParallelController.dispatching_with_trace = dispatch_or_raise
+    Scheduler._get_new_batch_prefill_raw = admit_or_not

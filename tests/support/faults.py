@@ -1,0 +1,34 @@
+"""Real schedulers with injected faults. The plug-ins are in tests/plugins/faults."""
+
+import contextlib
+import json
+import secrets
+from pathlib import Path
+
+from tests.support.server import ROOT, Server
+
+PLUGINS = ROOT / "tests" / "plugins"
+
+
+class FaultyServer(Server):
+    """`always` holds throughout, as `{"fixed_logits": True, "step_time": 0.02}` does."""
+
+    def __init__(self, directory, *flags, always=None, env=None, **options):
+        self._script = Path(directory, f"faults-{secrets.token_hex(4)}.json")
+        self._always = always or {}
+        self.inject()
+        env = {"PYTHONPATH": str(PLUGINS / "faults"), "FAULTS": str(self._script), **(env or {})}
+        super().__init__(directory, *flags, env=env, **options)
+
+    def inject(self, **faults):
+        draft = self._script.with_suffix(".draft")
+        draft.write_text(json.dumps(self._always | faults))
+        draft.replace(self._script)
+
+    @contextlib.contextmanager
+    def fault(self, **faults):
+        self.inject(**faults)
+        try:
+            yield
+        finally:
+            self.inject()

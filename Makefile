@@ -32,6 +32,7 @@ bench: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+	MIXED_ROUNDS=500 MIXED_SEED=1 $(BIN)/pytest tests/compat/test_small_pool.py -k mixed --timeout 1800
 
 lint: install
 	$(BIN)/ruff check .

@@ -39,8 +39,18 @@ def invalid(message: str) -> RequestError:
     return RequestError("INVALID_ARGUMENT", message)
 
 
+def encodable(text: str) -> str:
+    """Python's strings can hold lone surrogates, which no message of ours can carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
+    text = " ".join(encodable(str(error)).split())
     if isinstance(error, FatalError | RequestError):
         return text
     return f"{type(error).__name__}: {text}"
+
+
+def unreturnable(error: Exception) -> RequestError:
+    # Not INTERNAL: the router would retry it, and every replica would fail the same way.
+    return RequestError("FAILED_PRECONDITION", f"the answer cannot be passed on: {one_line(error)}")

@@ -22,6 +22,13 @@ def environment_variable(flag: Flag) -> str:
     return f"SMG_SERVICER_{flag.name.upper()}"
 
 
+def parse_switch(text: str) -> bool:
+    """A switch has a value only in a --config file."""
+    if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"must be true or false, not {text!r}")
+    return text.lower() in ("true", "yes", "on")
+
+
 def _number(
     kind: Callable[[str], float], low: float, high: float, what: str
 ) -> Callable[[str], float]:

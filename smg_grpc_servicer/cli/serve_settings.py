@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from smg_grpc_servicer.cli.serve_flags import (
@@ -13,8 +12,9 @@ from smg_grpc_servicer.cli.serve_flags import (
     SHARED_FLAGS,
     Flag,
     environment_variable,
+    parse_switch,
 )
-from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ _INCUMBENTS_PREFIX = "SMG_SGLANG_SERVICER_"
 _FLAGS = (*SHARED_FLAGS, *OWN_FLAGS, *HIDDEN_FLAGS)
 # Not --port and --host: Kubernetes sets SMG_SERVICER_PORT beside a Service of that name.
 _FROM_ENVIRONMENT = (*OWN_FLAGS, *(flag for flag in SHARED_FLAGS if flag.secret))
+_SERVICE_LINKS = ("tcp://", "udp://", "sctp://")
 # Commands written for the incumbent have these. SGLang 1.0 would refuse them.
 _IMPLIED = ("--smg-grpc-mode", "--grpc-mode")
 _MODEL_FLAGS = ("--model-path", "--model")
@@ -38,18 +39,8 @@ def parse_settings(
     config = _read_config(parsed.config) if parsed.config else {}
     values: dict[str, Any] = {}
     for flag in _FLAGS:
-        options = (flag.option, *flag.aliases)
-        variable = environment_variable(flag)
-        sources = [
-            (flag.option, getattr(parsed, flag.name)),
-            *(
-                (f"{option[2:]} in {parsed.config}", config.pop(option[2:], None))
-                for option in options
-            ),
-            (variable, environment.get(variable) if flag in _FROM_ENVIRONMENT else None),
-        ]
-        if given := [(source, value) for source, value in sources if value is not None]:
-            values[flag.name] = _convert(flag, *given[0])
+        if given := _given(flag, parsed, config, environment):
+            values[flag.name] = _convert(flag, *given)
     if "warmup_timeout" not in values and (seconds := _sglang_warmup_timeout(environment)) > 0:
         values["warmup_timeout"] = seconds
     if ignored := sorted(name for name in environment if name.startswith(_INCUMBENTS_PREFIX)):
@@ -57,7 +48,7 @@ def parse_settings(
             "ignoring %s: only the PyPI package reads such variables", ", ".join(ignored)
         )
     model = parsed.model_path or next(
-        (config[k[2:]] for k in _MODEL_FLAGS if k[2:] in config), None
+        (config[key] for key in reversed(config) if f"--{key}" in _MODEL_FLAGS), None
     )
     if "engine_args_fd" not in values:
         _check_model(model)
@@ -71,6 +62,25 @@ def parse_settings(
     )
     _check_together(settings)
     return settings
+
+
+def _given(
+    flag: Flag, parsed: argparse.Namespace, config: dict[str, Any], environment: Mapping[str, str]
+) -> tuple[str, object] | None:
+    """Where the flag was given, and as what. Takes it out of `config`."""
+    keys = [key for key in config if f"--{key}" in (flag.option, *flag.aliases)]
+    in_file = [(f"{key} in {parsed.config}", config.pop(key)) for key in keys]
+    if (value := getattr(parsed, flag.name)) is not None:
+        return flag.option, value
+    if in_file:
+        return in_file[-1]
+    variable = environment_variable(flag)
+    if flag not in _FROM_ENVIRONMENT or variable not in environment:
+        return None
+    if flag.name.endswith("_port") and environment[variable].startswith(_SERVICE_LINKS):
+        logger.warning("ignoring %s: Kubernetes has set it for a Service of that name", variable)
+        return None
+    return variable, environment[variable]
 
 
 def _sglang_warmup_timeout(environment: Mapping[str, str]) -> float:
@@ -100,36 +110,20 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _convert(flag: Flag, source: str, value: object) -> object:
-    if flag.parse is None:
-        if not isinstance(value, bool):
-            raise FatalError(f"{source} must be true or false, not {value!r}")
-        return value
-    if flag.secret and not isinstance(value, str):
-        # YAML reads 0123 as 83, and yes as True.
+    if flag.secret and isinstance(value, list):
         raise FatalError(f"{source} must be text: put it in quotes")
+    text = ",".join(value) if isinstance(value, list) else str(value)
     try:
-        return flag.parse(",".join(map(str, value)) if isinstance(value, list) else str(value))
+        return (flag.parse or parse_switch)(text)
     except ValueError as error:
         raise FatalError(f"{source} {error}") from None
 
 
 def _read_config(path: str) -> dict[str, Any]:
-    import yaml
+    # Imported here, since YAML takes a moment that most starts need not spend.
+    from smg_grpc_servicer.cli.config_file import read_config
 
-    try:
-        # As bytes, so that YAML finds the encoding from a byte-order mark.
-        config = yaml.safe_load(Path(path).read_bytes())
-    except OSError as error:
-        raise FatalError(f"cannot read --config {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise FatalError(f"--config {path} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(config, dict | None):
-        raise FatalError(f"--config {path} must map flag names to values")
-    for key, value in (config or {}).items():
-        # A key that a template left blank must not turn a key check off.
-        if value is None:
-            raise FatalError(f"{key} in {path} has no value")
-    return {str(key).lstrip("-").replace("_", "-"): value for key, value in (config or {}).items()}
+    return read_config(path)
 
 
 def _check_model(model: object) -> None:

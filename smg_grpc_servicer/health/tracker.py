@@ -132,7 +132,7 @@ class RankTracker:
         probes_fail = evidence.probe_error and not load.queued_tokens and not load.running
         if load.advanced_from(earlier) and not probes_fail and self._trusts_steps(now):
             evidence.progress_at = now
-        waits = load.only_waits_on_peer and not evidence.probe_error
+        waits = load.only_waits_on_peer and self._trusts_steps(now)
         if waits or (load.is_idle and self._may_rest(now)):
             evidence.excused_at = now
 

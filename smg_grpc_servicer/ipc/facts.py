@@ -31,6 +31,9 @@ class Vision(msgspec.Struct, kw_only=True):
     # A further size to warm, for models that take several.
     larger_sample: SampleImage | None = None
     max_images: int | None = None
+    # As in sglang/vision_families.py.
+    needs_padded_prompt: bool = False
+    needs_image_sizes: bool = False
 
 
 class EngineFacts(msgspec.Struct, kw_only=True):
@@ -42,6 +45,11 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     context_length: int
     max_input_tokens: int
     max_total_tokens: int
+    # Prompt and output together, where the KV cache allows fewer than the context.
+    max_sequence_tokens: int | None = None
+    # The most tokens that a scheduler gathers before it sends them, with and without streaming.
+    stream_interval: int = 1
+    unstreamed_interval: int = 50
     # The most requests that can be sent at once without a refusal.
     max_batch: int | None = None
     type_vocab_size: int = 0
@@ -56,6 +64,8 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     has_tokenizer: bool = True
     has_grammar: bool = True
     truncates_input: bool = False
+    # Those that the tokenizer puts around and between an encoder's texts.
+    framing_token_ids: list[int] = []
     hidden_states: Literal["none", "last", "full"] = "none"
     hidden_size: int = 0
     runs_logit_processors: bool = False

@@ -5,6 +5,9 @@ requests are aborted and how a worker learns that its server is gone.
 """
 
 import asyncio
+import contextlib
+import functools
+import os
 import struct
 from collections.abc import Callable
 from typing import Any, cast
@@ -14,7 +17,8 @@ import msgspec
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 # uvloop closes a listener that nothing refers to, at the next garbage collection.
-_listeners: list[asyncio.AbstractServer] = []
+_listeners: list[asyncio.Task[None]] = []
+_LOOK_FOR_THE_PATH_EVERY = 1.0
 
 
 def frame(message: msgspec.Struct) -> bytes:
@@ -77,4 +81,22 @@ async def connect(path: str, link: Link) -> Link:
 
 async def listen(path: str, make_link: Callable[[], Link]) -> None:
     """Accept connections for as long as the process lives."""
-    _listeners.append(await asyncio.get_running_loop().create_unix_server(make_link, path))
+    open_path = functools.partial(asyncio.get_running_loop().create_unix_server, make_link, path)
+
+    async def keep_open(server: asyncio.AbstractServer) -> None:
+        """A cleaner of old files may remove the path."""
+        while True:
+            await asyncio.sleep(_LOOK_FOR_THE_PATH_EVERY)
+            if not os.path.exists(path):  # noqa: ASYNC240 - one stat of a local file
+                server.close()
+                with contextlib.suppress(OSError):
+                    _check_own_directory(os.path.dirname(path))
+                    server = await open_path()
+
+    _listeners.append(asyncio.create_task(keep_open(await open_path())))
+
+
+def _check_own_directory(path: str) -> None:
+    # Once it is gone, any user can make one of that name.
+    if os.lstat(path).st_uid != os.geteuid():
+        raise PermissionError(path)

@@ -44,6 +44,7 @@ class EngineReport(msgspec.Struct, tag=True):
     sent_at: float
     ranks: list[RankEvidence]
     pending_requests: int
+    dropped_log_lines: int = 0
 
 
 class Failure(msgspec.Struct, tag=True):
@@ -61,6 +62,7 @@ class WorkerReport(msgspec.Struct, tag=True):
     warmup: Warmup
     # What happened since the last report.
     stats: RequestStats | None
+    dropped_log_lines: int = 0
     # Of the samples that have no token yet.
     prefill_pending_tokens: int = 0
     has_streams: bool = False

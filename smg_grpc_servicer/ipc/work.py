@@ -9,6 +9,8 @@ from smg_grpc_servicer.errors import Code, RequestError
 
 # Workers refuse a longer grammar, and schedulers size their stacks for this one.
 MAX_CONSTRAINT_CHARACTERS = 1 << 18
+# Their names in SGLang's SamplingParams.
+CONSTRAINT_OPTIONS = ("regex", "json_schema", "ebnf", "structural_tag")
 
 
 class Tensor(msgspec.Struct):

@@ -17,7 +17,7 @@ from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link, connect, listen
 from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
-from smg_grpc_servicer.logs import configure_logging
+from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
@@ -60,6 +60,7 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
 
 def main() -> None:
+    never_block_on_stderr()
     instance = args_segment.read(int(sys.argv[1]))
     configure_logging("manager", instance.settings.log_level)
     try:
@@ -68,6 +69,7 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, FatalError):
             logger.exception("unexpected error")
+        drain_log()
         with contextlib.suppress(OSError):
             notify(instance, Failure(one_line(error)))
     # The schedulers are in our process group, and an ordinary exit would wait for them.

@@ -1,16 +1,20 @@
 """Control calls: sent to every rank, answered by every rank, each with a budget of its own."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.calls import Control, Result
 from smg_grpc_servicer.manager.engine import Engine
 from smg_grpc_servicer.manager.ranks import Ranks
+
+T = TypeVar("T")
 
 # Seconds for which a call may block a rank.
 _BUDGETS: dict[type[Control], float] = {
@@ -36,32 +40,27 @@ class ControlCalls:
         self._call_numbers = itertools.count()
         self._gatherings: dict[str | None, _Gathering] = {}
         self._turn = asyncio.Lock()
-        self._running: set[asyncio.Task[Result]] = set()
+        self._running: set[asyncio.Task[Any]] = set()
+        self._newest_call_id = ""
 
     def budget(self, operation: Control) -> float:
         return min(_BUDGETS[type(operation)], self._longest_budget)
 
     async def run(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
-        """Run `steps` once earlier calls have ended.
+        """Run `steps` in their turn, unless the caller's patience ends before that comes."""
+        async with self._patience(operation):
+            await self._turn.acquire()
+            return await asyncio.shield(self._start_turn(operation, steps))
 
-        The caller waits no longer than the budget. A call that has begun goes on without its
-        caller, since its late replies still change what the schedulers hold.
-        """
-        patience = self.budget(operation)
-        if isinstance(operation, calls.FlushCache):
-            patience += operation.timeout
-        try:
-            async with asyncio.timeout(patience):
-                await self._turn.acquire()
-                task = asyncio.ensure_future(steps())
-                self._running.add(task)
-                task.add_done_callback(self._end_turn)
-                return await asyncio.shield(task)
-        except TimeoutError:
-            raise RequestError(
-                "DEADLINE_EXCEEDED",
-                f"{type(operation).__name__} did not finish on every rank within {patience:g} s",
-            ) from None
+    async def in_turn(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
+        """As `run`, however long the turn and the replies take to come."""
+        await self._turn.acquire()
+        return await self._start_turn(operation, steps)
+
+    async def outlast(self, operation: Control, work: Awaitable[Result]) -> Result:
+        """For work that begins before its turn, and so must go on without its caller."""
+        async with self._patience(operation):
+            return await asyncio.shield(self._keep_running(work))
 
     async def broadcast(self, operation: Control) -> Result:
         return self.combine(await self.gather(operation))
@@ -70,6 +69,7 @@ class ControlCalls:
         """Every rank's reply. Call it from the `steps` of `run`."""
         call_id = f"control-{next(self._call_numbers)}"
         gathering = self._gatherings[call_id] = _Gathering()
+        self._newest_call_id = call_id
         now = time.monotonic()
         # So that the next sample is one from after the call.
         self._ranks.read_loads(now)
@@ -81,7 +81,7 @@ class ControlCalls:
         finally:
             del self._gatherings[call_id]
             # Replies name no rank, so all ranks leave maintenance together.
-            for tracker in self._ranks.trackers:
+            for tracker in self._ranks.trackers if call_id == self._newest_call_id else ():
                 tracker.call_answered(time.monotonic())
         return gathering.replies
 
@@ -100,6 +100,34 @@ class ControlCalls:
             if len(gathering.replies) == len(self._ranks.trackers):
                 gathering.complete.set()
 
-    def _end_turn(self, task: asyncio.Task[Result]) -> None:
-        self._running.discard(task)
-        self._turn.release()
+    def _longest_wait(self, operation: Control) -> float:
+        waits_for_idle = operation.timeout if isinstance(operation, calls.FlushCache) else 0
+        return self.budget(operation) + waits_for_idle
+
+    @contextlib.asynccontextmanager
+    async def _patience(self, operation: Control) -> AsyncIterator[None]:
+        patience = self._longest_wait(operation)
+        try:
+            async with asyncio.timeout(patience):
+                yield
+        except TimeoutError:
+            raise RequestError(
+                "DEADLINE_EXCEEDED",
+                f"{type(operation).__name__} did not finish on every rank within {patience:g} s",
+            ) from None
+
+    def _start_turn(
+        self, operation: Control, steps: Callable[[], Awaitable[Result]]
+    ) -> asyncio.Task[Result]:
+        """The turn ends with the budget, since a reply may never come. The steps go on waiting
+        for it, since a late one still changes what the schedulers hold."""
+        task = self._keep_running(steps())
+        turn = self._keep_running(asyncio.wait([task], timeout=self._longest_wait(operation)))
+        turn.add_done_callback(lambda _: self._turn.release())
+        return task
+
+    def _keep_running(self, work: Awaitable[T]) -> asyncio.Task[T]:
+        task = asyncio.ensure_future(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task

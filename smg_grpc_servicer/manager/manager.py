@@ -5,11 +5,13 @@ import logging
 import time
 
 from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.health.pauses import PauseDetector
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.calls import Call, Identify, Operation, Reply, Result, ToManager
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import EngineReport
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Generate
+from smg_grpc_servicer.logs import dropped_log_lines
 from smg_grpc_servicer.manager.adapters import Adapters
 from smg_grpc_servicer.manager.control import ControlCalls
 from smg_grpc_servicer.manager.engine import PROBE_PREFIX, Engine, EngineRow
@@ -28,6 +30,7 @@ class RequestManager:
         # A follower node has schedulers, but hears nothing from them.
         rank_count = 0 if settings.is_follower else engine.facts.dp_size
         self._ranks = Ranks(engine, rank_count, settings.stall_timeout, time.monotonic())
+        self._pauses = PauseDetector(settings.tick, settings.stall_timeout, time.monotonic())
         self._table = RequestTable(engine)
         self._control = ControlCalls(engine, self._ranks, settings.control_timeout)
         self._adapters = Adapters(
@@ -45,9 +48,12 @@ class RequestManager:
 
     def step(self) -> EngineReport:
         now = time.monotonic()
+        if pause := self._pauses.tick(now):
+            for tracker in self._ranks.trackers:
+                tracker.was_not_watched(pause, now)
         self._ranks.step(now)
         evidence = [tracker.evidence for tracker in self._ranks.trackers]
-        return EngineReport(now, evidence, len(self._table))
+        return EngineReport(now, evidence, len(self._table), dropped_log_lines())
 
     def on_rows(self, dp_rank: int | None, rows: list[EngineRow]) -> None:
         unowned = self._table.deliver(rows)
@@ -57,6 +63,8 @@ class RequestManager:
                 tracker.saw_work(now)
             else:
                 tracker.saw_signal(now)
+                if any(_is_nan(rid, detail) for rid, _, detail in rows):
+                    tracker.saw_nan(now, in_probe=False)
         for rid, finish in unowned:
             if rid.startswith(PROBE_PREFIX):
                 self._ranks.on_probe_finished(rid, finish, now)
@@ -76,6 +84,7 @@ class RequestManager:
             case Generate() | Embed() if message.lora_id and message.lora_id not in self._adapters:
                 self._table.refuse(client, message, invalid("lora_id names no loaded adapter"))
             case Generate() | Embed():
+                message.lora_id = message.lora_id and self._adapters.engine_id(message.lora_id)
                 self._table.submit(client, message)
             case Cancel():
                 self._table.cancel(client, message.keys)
@@ -113,7 +122,7 @@ class RequestManager:
             case calls.LoadAdapter():
                 return await control.run(operation, lambda: self._adapters.load(operation))
             case calls.UnloadAdapter():
-                return await control.run(operation, lambda: self._adapters.unload(operation))
+                return await control.outlast(operation, self._adapters.unload(operation))
             case calls.ListAdapters():
                 return self._adapters.listing()
             case calls.SeekKvEvents():
@@ -139,3 +148,8 @@ def _is_work(rid: str, tokens: list[int], detail: Detail | None) -> bool:
     if detail is None or detail.finish is None:
         return bool(tokens)
     return detail.finish.reason != "abort"
+
+
+def _is_nan(rid: str, detail: Detail | None) -> bool:
+    finish = detail and detail.finish
+    return bool(finish and finish.fault == "nan" and not rid.startswith(PROBE_PREFIX))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from smg_grpc_servicer.errors import RequestError, one_line
+from smg_grpc_servicer.errors import RequestError, one_line, unreturnable
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows
 from smg_grpc_servicer.manager.engine import CLIENT_PREFIX, WARMUP_PREFIX, Engine, EngineRow
@@ -98,7 +98,10 @@ class RequestTable:
                 else:
                     self._remove(rid)
         for client, frame in frames.items():
-            client.link.send(Rows(frame))
+            try:
+                client.link.send(Rows(frame))
+            except (TypeError, ValueError, OverflowError):
+                self._send_apart(client, frame)
         return unowned
 
     def cancel(self, client: Client, keys: Iterable[int]) -> None:
@@ -125,6 +128,15 @@ class RequestTable:
         while self._adapter_users[lora_id]:
             self._adapter_released.clear()
             await self._adapter_released.wait()
+
+    def _send_apart(self, client: Client, rows: list[Row]) -> None:
+        """So that a row that cannot be encoded fails its own request only."""
+        for row in rows:
+            try:
+                client.link.send(Rows([row]))
+            except (TypeError, ValueError, OverflowError) as error:
+                self.cancel(client, [row[0]])
+                client.link.send(Rows([(row[0], [], Detail.of_error(unreturnable(error)))]))
 
     def _add(self, rid: str, client: Client, work: Generate | Embed, sample: int) -> None:
         self._routes[rid] = _Route(client, work.key + sample, work.caller_id)

@@ -27,7 +27,7 @@ class HealthService:
         return response
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
-        watch = self._board.watch()
+        watch = self._board.watch(verdicts_only=True)
         sent = None
         while True:
             response = self._response(request.service)

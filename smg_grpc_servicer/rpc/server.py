@@ -1,12 +1,13 @@
 """Builds a gRPC server from plain service objects.
 
 A service has a `DESCRIPTOR` and a coroutine for each of its methods. A unary one returns its
-response; a streaming one writes serialized responses. Either may raise RequestError.
+response; a streaming one writes serialized responses. Either may raise RequestError. A service
+that takes large requests has a method `parsed_bytes`, which gives its limit.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -16,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from smg_grpc_servicer.errors import RequestError, invalid, one_line
 from smg_grpc_servicer.rpc.health_service import Context
+from smg_grpc_servicer.rpc.request_size import PARSED_BYTES, check_request_size
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def build_server(
     server = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=interceptors)
     for service in services:
         handlers = {
-            method.name: _handler(method, getattr(service, method.name), count(service))
+            method.name: _handler(method, service, count(service))
             for method in service.DESCRIPTOR.methods
             # gRPC answers UNIMPLEMENTED for what a newer proto has added.
             if hasattr(service, method.name)
@@ -58,19 +60,16 @@ def build_server(
 
 
 def _handler(
-    method: Any, answer: Callable[[Any, Context], Awaitable[Any]], count: CountCall | None
+    method: Any, service: Any, count: CountCall | None
 ) -> "grpc.RpcMethodHandler[bytes, bytes | None]":
-    name = method.name
-    parse = GetMessageClass(method.input_type).FromString
+    name, answer = method.name, getattr(service, method.name)
+    parsed_bytes = getattr(service, "parsed_bytes", lambda: PARSED_BYTES)
 
-    async def handle(payload: bytes, context: Context) -> bytes | None:
+    async def handle(requests: object, context: Context) -> bytes | None:
         code = "OK"
         try:
-            try:
-                request = parse(payload)
-            except DecodeError:
-                raise invalid(f"the request is not a valid {method.input_type.name}") from None
-            response = await answer(request, context)
+            # No name holds the request, so that the service can let go of it.
+            response = await answer(await _read(context, method.input_type, parsed_bytes), context)
             return None if response is None else response.SerializeToString()
         except (asyncio.CancelledError, grpc.aio.InternalError):
             # The second is how a write fails when the client has gone.
@@ -86,9 +85,22 @@ def _handler(
                 count(name, code)
         return await context.abort(grpc.StatusCode[code], details[:_LONGEST_DETAILS], trailers)
 
+    # The same on the wire. With a unary handler, gRPC holds the request until the call ends.
     if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(handle)
-    return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _read(context: Context, kind: Any, parsed_bytes: Callable[[], int]) -> Any:
+    payload = await context.read()
+    if not isinstance(payload, bytes):
+        # The client has left, or gRPC has refused the message for its size.
+        raise asyncio.CancelledError
+    try:
+        check_request_size(payload, kind, parsed_bytes())
+        return GetMessageClass(kind).FromString(payload)
+    except DecodeError:
+        raise invalid(f"the request is not a valid {kind.name}") from None
 
 
 def _is_past_deadline(context: Context) -> bool:

@@ -1,5 +1,6 @@
 """smg.servicer.v1.Status."""
 
+import asyncio
 from collections.abc import Callable
 
 from smg_grpc_servicer.proto import status_pb2
@@ -7,12 +8,16 @@ from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace, Warmu
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context
 
+# Watchers take turns, so that however many there are, they leave the loop free for probes.
+_BETWEEN_WATCHERS = 0.002
+
 
 class StatusService:
     DESCRIPTOR = status_pb2.DESCRIPTOR.services_by_name["Status"]
 
     def __init__(self, board: Board, describe_shm: Callable[[], ShmNamespace]) -> None:
         self._board = board
+        self._turn = asyncio.Lock()
         self._describe_shm = describe_shm
 
     async def GetStatus(self, request: object, context: Context) -> ServerStatus:
@@ -23,6 +28,8 @@ class StatusService:
         while True:
             await context.write(self._board.status().SerializeToString())
             await watch.changed()
+            async with self._turn:
+                await asyncio.sleep(_BETWEEN_WATCHERS)
 
     async def GetWarmupStatus(self, request: object, context: Context) -> WarmupStatus:
         return self._board.status().warmup

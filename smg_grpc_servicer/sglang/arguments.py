@@ -1,5 +1,6 @@
 """Lets SGLang parse the flags that are its own."""
 
+import argparse
 import contextlib
 import io
 import os
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from smg_grpc_servicer.cli.serve_flags import parse_switch
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.settings import Settings
@@ -42,7 +44,7 @@ def parse_args(sgl: Sglang, instance: Instance, defaults: list[str]) -> Any:
     complaints = io.StringIO()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=instance.runtime_dir) as config:
         if settings.engine_config:
-            yaml.safe_dump(settings.engine_config, config)
+            yaml.safe_dump(_with_switches(sgl, settings.engine_config), config, sort_keys=False)
             config.flush()
             argv += ["--config", config.name]
         try:
@@ -54,6 +56,21 @@ def parse_args(sgl: Sglang, instance: Instance, defaults: list[str]) -> Any:
             raise FatalError(f"SGLang refused its flags: {complaint}") from None
     _refuse_abbreviations(server_args, settings)
     return server_args
+
+
+def _with_switches(sgl: Sglang, config: dict[str, object]) -> dict[str, object]:
+    """Our loader keeps every value as text, and SGLang knows a switch by its value's type."""
+    parser = argparse.ArgumentParser()
+    sgl.ServerArgs.add_cli_args(parser)
+    switches = {name for each in parser._actions if each.nargs == 0 for name in each.option_strings}
+    typed = dict(config)
+    for key in config:
+        if f"--{key}" in switches:
+            try:
+                typed[key] = parse_switch(str(config[key]))
+            except ValueError as error:
+                raise FatalError(f"{key} in --config {error}") from None
+    return typed
 
 
 def _refuse_abbreviations(server_args: Any, settings: Settings) -> None:

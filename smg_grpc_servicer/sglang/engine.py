@@ -67,9 +67,7 @@ class SglangEngine:
         max_running = load.report["max_running_requests"] if load else None
         self.facts = self._model.facts(scheduler_info, max_running)
         model = self._model
-        self._inputs = Inputs(
-            self._sgl, self.facts, model.tokenizer, model.position_processor, model.family
-        )
+        self._inputs = Inputs(self._sgl, self.facts, model.tokenizer, model.position_processor)
 
     def start(self, events: EngineEvents) -> None:
         drafts = (self._model.args.speculative_num_draft_tokens or 1) - 1

@@ -14,7 +14,6 @@ from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
-from smg_grpc_servicer.sglang.vision_families import Family
 
 # Clients name rooms in 32 bits, so rooms above them are free for further samples and for probes.
 _ROOM_BITS = 32
@@ -27,9 +26,7 @@ class Inputs:
         facts: EngineFacts,
         tokenizer: Any,
         position_processor: Any = None,
-        family: Family | None = None,
     ) -> None:
-        self._family = family
         self._sgl = sgl
         self._facts = facts
         self._tokenizer = tokenizer
@@ -48,7 +45,12 @@ class Inputs:
             input_text="",
             mm_inputs=work.images
             and multimodal_inputs(
-                sgl, work.images, work.input_ids, sample, self._position_processor, self._family
+                sgl,
+                work.images,
+                work.input_ids,
+                sample,
+                self._position_processor,
+                self._facts.vision,
             ),
             routed_dp_rank=self._pinned_rank(work),
             lora_id=work.lora_id,
@@ -131,9 +133,13 @@ class Inputs:
     def _embed(self, work: Embed) -> dict[str, Any]:
         ids, types = work.input_ids, work.token_type_ids
         if work.text_pair is not None:
-            encoded = self._tokenizer(*work.text_pair, return_token_type_ids=True, verbose=False)
+            limit = self._facts.max_input_tokens
+            cut = {"truncation": True, "max_length": limit} if self._facts.truncates_input else {}
+            encoded = self._tokenizer(
+                *work.text_pair, return_token_type_ids=True, verbose=False, **cut
+            )
             ids, types = encoded["input_ids"], encoded["token_type_ids"]
-            if len(ids) > (limit := self._facts.max_input_tokens):
+            if len(ids) > limit:
                 raise invalid(f"texts make {len(ids)} tokens, and the limit is {limit}")
         return {
             "input_ids": array("q", ids),

@@ -7,11 +7,14 @@ import os
 import re
 from typing import Any, Literal
 
+import msgspec
+
 from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
+from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
-from smg_grpc_servicer.sglang.vision_families import Family, family_of
+from smg_grpc_servicer.sglang.vision_families import family_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,6 @@ class Model:
         self.config = sgl.ModelConfig.from_server_args(server_args)
         self.tokenizer: Any = None
         self.position_processor: Any = None
-        self.family: Family | None = None
         self._text_only_reason = ""
 
     def load_preprocessors(self) -> None:
@@ -69,13 +71,13 @@ class Model:
             )
 
         model_class, architecture = sgl.get_model_architecture(self.config)
-        if self.config.is_image_understandable_model:
-            self.family = family_of(model_class, hf_config)
-        if self.family is None:
+        family = family_of(model_class, hf_config)
+        if family is None or not self.config.is_image_understandable_model:
             self._text_only_reason = f"this server cannot pass images to {architecture}"
             logger.warning("serving text only: %s", self._text_only_reason)
             return
-        self._vision = describe_vision(sgl, args, hf_config, hf_processor)
+        vision = describe_vision(sgl, args, hf_config, hf_processor)
+        self._vision = msgspec.structs.replace(vision, **family._asdict())
         if self.config.model_is_mrope:
             self.position_processor = load_position_processor(
                 sgl, self._server_args, hf_config, hf_processor()
@@ -83,18 +85,7 @@ class Model:
 
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config
-        ranks = versions.dp_rank_count(self._sgl)
-        known = {
-            "context_length": config.context_len,
-            "dp_size": ranks,
-            "is_embedding": not config.is_generation,
-            # A load sample has one rank's share, and the router takes this for the whole server.
-            "max_running_requests": max_running * ranks
-            if max_running
-            else args.max_running_requests,
-            "max_total_tokens": scheduler_info["max_total_num_tokens"],
-            "vocab_size": versions.token_id_limit(config),
-        }
+        known = self._known_args(scheduler_info, max_running)
         batch_limits = (max_running, args.max_running_requests, args.max_queued_requests)
         return EngineFacts(
             sglang_version=self._version,
@@ -103,8 +94,8 @@ class Model:
             is_generation=config.is_generation,
             vocab_size=known["vocab_size"],
             context_length=config.context_len,
-            max_input_tokens=versions.longest_prompt(scheduler_info),
             max_total_tokens=known["max_total_tokens"],
+            **self._length_limits(scheduler_info),
             max_batch=min(filter(None, batch_limits), default=None),
             type_vocab_size=getattr(config.hf_config, "type_vocab_size", 0),
             disaggregation=args.disaggregation_mode,
@@ -117,6 +108,7 @@ class Model:
             has_tokenizer=not args.skip_tokenizer_init,
             has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
             truncates_input=args.allow_auto_truncate,
+            framing_token_ids=self._framing_tokens(),
             hidden_states=self._hidden_states(),
             hidden_size=config.hidden_size,
             runs_logit_processors=args.enable_custom_logit_processor,
@@ -127,6 +119,39 @@ class Model:
             model_info=self._model_info(),
             server_args=self._reported_args() | known,
         )
+
+    def _known_args(
+        self, scheduler_info: dict[str, Any], max_running: int | None
+    ) -> dict[str, Any]:
+        """The arguments whose values are known only now."""
+        ranks = versions.dp_rank_count(self._sgl)
+        # A load sample has one rank's share, and the router takes this for the whole server.
+        running = max_running * ranks if max_running else self.args.max_running_requests
+        return {
+            "context_length": self.config.context_len,
+            "dp_size": ranks,
+            "is_embedding": not self.config.is_generation,
+            "max_running_requests": running,
+            "max_total_tokens": scheduler_info["max_total_num_tokens"],
+            "vocab_size": versions.token_id_limit(self.config),
+        }
+
+    def _length_limits(self, scheduler_info: dict[str, Any]) -> dict[str, Any]:
+        prompt = versions.longest_prompt(scheduler_info)
+        # Where the cache is sharded over ranks, it holds more than one rank reports.
+        pool = max(scheduler_info["max_total_num_tokens"], prompt)
+        sequence = longest_sequence(pool, self.args.page_size or 1)
+        return {
+            "max_input_tokens": min(prompt, sequence - 1),
+            "max_sequence_tokens": sequence,
+            "stream_interval": self.args.stream_interval,
+            "unstreamed_interval": self._sgl.envs.SGLANG_FORCE_STREAM_INTERVAL.get(),
+        }
+
+    def _framing_tokens(self) -> list[int]:
+        names = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
+        tokens = {getattr(self.tokenizer, name, None) for name in names}
+        return sorted(token for token in tokens if token is not None)
 
     def _hidden_states(self) -> Literal["none", "last", "full"]:
         mode = self._sgl.get_server_return_hidden_states_mode()

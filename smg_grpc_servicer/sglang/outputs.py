@@ -1,11 +1,12 @@
 """SGLang's messages, as the request manager's events. Either socket may carry any of them."""
 
 import logging
+import math
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
-from smg_grpc_servicer.errors import Code
+from smg_grpc_servicer.errors import Code, encodable, unreturnable
 from smg_grpc_servicer.ipc.calls import Result
 from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
 from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # SGLang says 503 for a full queue and for a request that it evicts or times out.
 _CODES: dict[int, Code] = {429: "RESOURCE_EXHAUSTED", 503: "RESOURCE_EXHAUSTED"}
+# The error types that patches/sampling_guard.py gives.
+_FAULT_CODES: dict[Any, Code] = {"constraint": "FAILED_PRECONDITION", "nan": "INTERNAL"}
 
 
 class Outputs:
@@ -27,6 +30,8 @@ class Outputs:
         drafts_per_step: int = 0,
     ) -> None:
         self._events = events
+        self._sgl = sgl
+        self._send_back = send_back
         self._drafts_per_step = drafts_per_step
         self._handlers: dict[type, Callable[[Any], None]] = {
             sgl.BatchTokenIDOutput: self._on_tokens,
@@ -51,22 +56,30 @@ class Outputs:
 
     def _on_reply(self, reply: Any) -> None:
         message = getattr(reply, "message", None) or getattr(reply, "error_message", None) or ""
-        self._events.on_control_reply(reply.http_worker_ipc, Result(reply.success, message))
+        self._events.on_control_reply(
+            reply.http_worker_ipc, Result(reply.success, encodable(message))
+        )
 
     def _on_abort_notice(self, notice: Any) -> None:
-        finish = _finish(
-            notice.finished_reason or {"type": "abort", "message": notice.abort_message}
-        )
-        self._events.on_rows(None, [(notice.rid, [], Detail(finish=finish))])
+        reason = notice.finished_reason or {"type": "abort", "message": notice.abort_message}
+        detail = self._or_failure(notice.rid, lambda: Detail(finish=_finish(reason)))
+        self._events.on_rows(None, [(notice.rid, [], detail)])
 
     def _on_embeddings(self, batch: Any) -> None:
-        rows: list[EngineRow] = []
-        for row, rid in enumerate(batch.rids or ()):
-            finish = _finish(batch.finished_reasons[row])
-            if finish.reason != "abort":
-                finish = _with_embedding(finish, versions.embedding(batch, row))
-            rows.append((rid, [], Detail(*versions.prompt_counts(batch, row), finish=finish)))
+        rows: list[EngineRow] = [
+            (rid, [], self._or_failure(rid, _embedding_detail, batch, row))
+            for row, rid in enumerate(batch.rids or ())
+        ]
         self._events.on_rows(None, rows)
+
+    def _or_failure(self, rid: str, translate: Callable[..., Detail], *args: Any) -> Detail:
+        """A row that we cannot read belongs to one request."""
+        try:
+            return translate(*args)
+        except Exception as error:
+            logger.exception("could not read a scheduler's output")
+            self._send_back(self._sgl.AbortReq(rid=rid))
+            return Detail.of_error(unreturnable(error))
 
     def _on_tokens(self, batch: Any) -> None:
         if not batch.rids:
@@ -83,7 +96,7 @@ class Outputs:
         }
         details: list[Detail | None] = [None] * len(tokens)
         for row in detailed:
-            details[row] = self._detail(batch, row)
+            details[row] = self._or_failure(batch.rids[row], self._detail, batch, row)
         dp_rank = batch.dp_ranks[0] if batch.dp_ranks else None
         self._events.on_rows(dp_rank, list(zip(batch.rids, tokens, details, strict=True)))
 
@@ -110,13 +123,21 @@ def _finish(reason: dict[str, Any]) -> Finish:
     if reason["type"] != "abort":
         matched = reason.get("matched")
         return Finish(reason["type"], matched[-1] if isinstance(matched, list) else matched)
-    message = reason.get("message") or ""
+    message, fault = encodable(reason.get("message") or ""), reason.get("err_type")
     if message.startswith("Grammar accept_token failed"):
-        message = "the model's output left the constraint"
-        return Finish("abort", code="FAILED_PRECONDITION", message=message, fault="constraint")
+        message, fault = "the model's output left the constraint", "constraint"
+    if fault in _FAULT_CODES:
+        return Finish("abort", code=_FAULT_CODES[fault], message=message, fault=fault)
     status = int(reason.get("status_code") or 0)
     code = _CODES.get(status, "INVALID_ARGUMENT" if 400 <= status < 500 else "INTERNAL")
     return Finish("abort", code=code if status else None, message=message)
+
+
+def _embedding_detail(batch: Any, row: int) -> Detail:
+    finish = _finish(batch.finished_reasons[row])
+    if finish.reason != "abort":
+        finish = _with_embedding(finish, versions.embedding(batch, row))
+    return Detail(*versions.prompt_counts(batch, row), finish=finish)
 
 
 def _with_embedding(finish: Finish, value: Any) -> Finish:
@@ -125,6 +146,9 @@ def _with_embedding(finish: Finish, value: Any) -> Finish:
     if not isinstance(vector, list) or (vector and isinstance(vector[0], list)):
         message = "the model's embedding is sparse or per token, which EmbedResponse cannot carry"
         return Finish("abort", code="UNIMPLEMENTED", message=message)
+    if not math.isfinite(sum(vector)):
+        message = "the model's embedding is not finite"
+        return Finish("abort", code="INTERNAL", message=message, fault="nan")
     finish.embedding = vector
     return finish
 

@@ -11,10 +11,15 @@ from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
+from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
+from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
 from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
 from smg_grpc_servicer.sglang.patches.patching import replace
+from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
+from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
 # xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
@@ -45,7 +50,7 @@ class SchedulerMain:
         os.environ["TMPDIR"] = tempfile.tempdir = self.temp_dir
         sgl = import_sglang()
         try:
-            patch_scheduler(sgl, self.instance)
+            patch_scheduler(sgl, self.instance, sgl.resolving_view(server_args))
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return
@@ -56,9 +61,15 @@ class SchedulerMain:
         sgl.run_scheduler_process(server_args, port_args, gpu_id, tp_rank, pp_rank, dp_rank, *rest)
 
 
-def patch_scheduler(sgl: Sglang, instance: Instance) -> None:
+def patch_scheduler(sgl: Sglang, instance: Instance, args: Any) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
     replace(sgl.stale_shm_cleanup, "_SGL_SHM_PREFIX", f"sgl_shm_{instance.id}")
     hide_own_requests(sgl)
     publish_evidence(sgl, instance.settings.tick)
+    guard_sampling(sgl, args)
+    merge_aborts(sgl)
+    keep_every_chunks_states(sgl)
+    survive_unwritable_profiles(sgl)
+    if args.enable_lora:
+        try_adapters_at_load()

@@ -17,10 +17,13 @@ TESTED_VERSIONS = ("0.5.21", "0.5.23", "1.0.1")
 _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("arg_groups.overrides",): ("resolving_view", "declare_resolution"),
     ("configs.model_config",): ("ModelConfig",),
+    ("constrained.base_grammar_backend",): ("BaseGrammarObject",),
     ("disaggregation.kv_events",): ("KVEventsConfig", "ZmqEventPublisher"),
     ("disaggregation.mode", "disaggregation.utils"): ("FAKE_BOOTSTRAP_HOST", "DisaggregationMode"),
     ("entrypoints.engine",): ("Engine", "_set_envs_and_config"),
+    ("environ",): ("envs",),
     ("hf_transformers", "utils.hf_transformers_utils"): ("get_processor", "get_tokenizer"),
+    ("layers.sampler",): ("Sampler",),
     ("managers.disagg_service",): ("start_disagg_service",),
     ("managers.io_struct",): (
         *("AbortReq", "ActiveRanksOutput", "BatchEmbeddingOutput", "BatchTokenIDOutput"),
@@ -35,10 +38,13 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ),
     ("managers.mm_utils",): ("ShmPointerMMData",),
     ("managers.multimodal_processor",): ("get_mm_processor", "import_processors"),
+    ("managers.req", "managers.schedule_batch"): ("Req",),
     ("managers.req_types", "managers.schedule_batch"): (
-        *("Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
+        *("FINISH_ABORT", "Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
     ),
     ("managers.scheduler",): ("Scheduler", "run_scheduler_process"),
+    ("managers.scheduler_components.batch_result_processor",): ("SchedulerBatchResultProcessor",),
+    ("managers.scheduler_components.profiler_manager",): ("SchedulerProfilerManager",),
     ("managers.scheduler_components.load_inquirer",): ("SchedulerLoadInquirer",),
     ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
@@ -120,6 +126,13 @@ def resolve_parsers(sgl: Sglang, server_args: Any, version: str) -> None:
 def chunks_need_the_cache() -> bool:
     """0.5.21 repeats a chunk for ever if its request stays out of the prefix cache."""
     return installed_version() == "0.5.21"
+
+
+def is_middle_chunk(batch: Any, req: Any) -> bool:
+    """Whether more of the request's prompt is to come after this batch's step."""
+    if hasattr(req, "inflight_middle_chunks"):
+        return bool(req.inflight_middle_chunks > 0)
+    return req is batch.chunked_req
 
 
 def freeze_gc_request(sgl: Sglang, thresholds: list[int] | None) -> Any:

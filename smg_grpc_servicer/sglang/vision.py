@@ -9,7 +9,6 @@ from smg_grpc_servicer.errors import FatalError, invalid, one_line
 from smg_grpc_servicer.ipc.facts import SampleImage, Vision
 from smg_grpc_servicer.ipc.work import Images, Tensor
 from smg_grpc_servicer.sglang.versions import Sglang, unsupported
-from smg_grpc_servicer.sglang.vision_families import Family
 
 logger = logging.getLogger(__name__)
 
@@ -86,14 +85,14 @@ def multimodal_inputs(
     input_ids: list[int],
     sample: int,
     position_processor: Any,
-    family: Family | None = None,
+    vision: Vision | None = None,
 ) -> Any:
     items = _items(sgl, images, sample)
     inputs = sgl.MultimodalProcessorOutput(mm_items=items, im_token_id=images.token_id)
-    if family is not None and family.needs_image_sizes:
+    if vision is not None and vision.needs_image_sizes:
         for item in items:
             item.model_specific_data["image_sizes"] = [tuple(images.pixels.shape[-2:])]
-    if family is not None and family.needs_padded_prompt:
+    if vision is not None and vision.needs_padded_prompt:
         inputs.padded_input_ids = inputs.build_padded_input_ids(input_ids, items)
     if position_processor is not None:
         # A scheduler would do this only after it has replaced the image tokens with hashes. It

@@ -4,6 +4,7 @@ The supervisor holds an exclusive flock on it until it exits. A pid or an age pr
 across PID namespaces; the kernel drops a lock exactly when its holder is gone.
 """
 
+import contextlib
 import fcntl
 import os
 import struct
@@ -47,7 +48,9 @@ def publish(instance: Instance, pid: int, directory: Path = SHM_DIR) -> BinaryIO
     except OSError as error:
         raise FatalError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        # On a read-only file system this fails even though there is no such file.
+        with contextlib.suppress(OSError):
+            draft.unlink()
     return segment
 
 

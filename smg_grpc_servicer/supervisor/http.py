@@ -1,6 +1,7 @@
 """The metrics port: /metrics, and SGLang's two profile routes. It runs in threads of its own."""
 
 import asyncio
+import socket
 import socketserver
 import threading
 from collections.abc import Callable, Coroutine, Iterable
@@ -19,13 +20,15 @@ from smg_grpc_servicer.ipc.calls import Result, StartProfile, StopProfile
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.auth import authorize
+from smg_grpc_servicer.supervisor.doorman import Doorman
 from smg_grpc_servicer.supervisor.metrics import engine_metrics
-from smg_grpc_servicer.supervisor.ports import resolve
 
 T = TypeVar("T")
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LARGEST_BODY = 1 << 16
+# Each has a thread.
+_MOST_CLIENTS = 64
 _STATUSES = {
     "INVALID_ARGUMENT": HTTPStatus.BAD_REQUEST,
     "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
@@ -37,17 +40,16 @@ _STATUSES = {
 
 class MetricsServer(socketserver.ThreadingTCPServer, Collector):
     daemon_threads = True
-    allow_reuse_address = True
+    address_family = socket.AF_UNIX
     request_queue_size = 128
 
     def __init__(self, instance: Instance, own_metrics: Callable[[], list[Metric]]) -> None:
         self.instance = instance
         self._own_metrics = own_metrics
         self._loop = asyncio.get_running_loop()
-        self.address_family, address = resolve(
-            instance.settings.host, instance.settings.metrics_port or 0
-        )
-        super().__init__(address, _Handler)
+        settings, inner_address = instance.settings, f"\0smg-servicer-{instance.id}-metrics"
+        super().__init__(inner_address, _Handler)  # type: ignore[arg-type]
+        self.door = Doorman(settings.host, settings.metrics_port or 0, inner_address, _MOST_CLIENTS)
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
 
     def collect(self) -> Iterable[Metric]:

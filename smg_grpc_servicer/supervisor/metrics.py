@@ -29,7 +29,11 @@ _IMAGE_TRANSPORTS = ("shared_memory", "inline_shm_full", "inline_unshared", "inl
 
 
 def own_metrics(
-    status: ServerStatus, evidence: list[RankEvidence], pool: WorkerPool, shm: ShmNamespace
+    status: ServerStatus,
+    evidence: list[RankEvidence],
+    pool: WorkerPool,
+    shm: ShmNamespace,
+    dropped_log_lines: int = 0,
 ) -> list[Metric]:
     return [
         *_health(status),
@@ -37,6 +41,7 @@ def own_metrics(
         *_workers(status, pool),
         *_requests(pool),
         *_shm(shm),
+        _single("log_lines_dropped_total", "Lines lost to an unread log.", dropped_log_lines),
     ]
 
 

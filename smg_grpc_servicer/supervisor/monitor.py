@@ -6,17 +6,11 @@ import msgspec
 
 from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.lifecycle import Lifecycle
-from smg_grpc_servicer.health.verdicts import (
-    RankVerdict,
-    Timeouts,
-    Trouble,
-    judge_rank,
-    judge_services,
-    overdue_state,
-    rank_troubles,
-)
+from smg_grpc_servicer.health.server import Judgement, ServerWatch, refusal
+from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts, Verdict
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
+from smg_grpc_servicer.logs import dropped_log_lines
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
@@ -28,10 +22,11 @@ class Monitor:
     ) -> None:
         self._instance = instance
         self._settings = instance.settings
-        self._timeouts = Timeouts(self._settings.stall_timeout, self._settings.hang_timeout)
+        timeouts = Timeouts(self._settings.stall_timeout, self._settings.hang_timeout)
+        self._watch = ServerWatch(timeouts, self._settings.tick, now)
         self._pool = pool
         self._processes = processes
-        self._started_at = self._had_worker_at = now
+        self._started_at = now
         self.lifecycle = Lifecycle(now)
         self.model = ""
         # As they were opened; None for one that is off.
@@ -45,6 +40,18 @@ class Monitor:
     def evidence(self) -> list[RankEvidence]:
         return self.report.ranks if self.report else []
 
+    @property
+    def dropped_log_lines(self) -> int:
+        of_manager = self.report.dropped_log_lines if self.report else 0
+        return dropped_log_lines() + of_manager + self._pool.dropped_log_lines
+
+    def tick(self, now: float) -> None:
+        self._watch.tick(self._reported_at(now), now)
+
+    def look_at_workers(self, now: float) -> None:
+        can_serve = self._pool.can_serve or self._settings.is_follower
+        self._watch.saw_workers(self.lifecycle, now, can_serve=can_serve)
+
     def status(self, now: float) -> ServerStatus:
         lifecycle = self.lifecycle
         status = ServerStatus(
@@ -55,9 +62,10 @@ class Monitor:
             health_port=self.health_port,
             metrics_port=self.metrics_port,
         )
-        ranks = [self._add_rank(status, evidence, now) for evidence in self.evidence]
-        troubles = self._own_troubles(now) + rank_troubles(ranks)
-        for service, verdict in judge_services(lifecycle, troubles).items():
+        judgement = self._judge(now)
+        for evidence, rank in zip(self.evidence, judgement.ranks, strict=True):
+            _add_rank(status, evidence, rank, now)
+        for service, verdict in judgement.services.items():
             status.verdicts.add(service=service, serving=verdict.serving, reason=verdict.reason)
         for slot in self._pool.slots:
             status.warmup.workers.add(worker=slot.number, **msgspec.structs.asdict(slot.warmup))
@@ -67,10 +75,11 @@ class Monitor:
         return status
 
     def bulletin(self, status: ServerStatus, now: float) -> Bulletin:
+        services = {each.service: Verdict(each.serving, each.reason) for each in status.verdicts}
         return Bulletin(
             sent_at=now,
             status=status.SerializeToString(),
-            refusal=self._refusal(status),
+            refusal=refusal(services, accepts_while_draining=self.accepts_while_draining),
             loads=[(rank.load, rank.load_at) for rank in self.evidence if rank.load is not None],
             signal_at=max((rank.signal_at for rank in self.evidence), default=None),
             in_flight=self._pool.in_flight,
@@ -79,50 +88,26 @@ class Monitor:
             has_streams=any(slot.has_streams for slot in self._pool.slots),
         )
 
-    def _add_rank(self, status: ServerStatus, evidence: RankEvidence, now: float) -> RankVerdict:
-        number = evidence.dp_rank
-        if number in self.dead_ranks:
-            verdict = RankVerdict(number, "dead", self.dead_ranks[number])
-        elif not self.lifecycle.has_served:
-            # First steps can compile kernels for minutes; --warmup-timeout bounds those.
-            verdict = RankVerdict(number, "starting")
-        else:
-            verdict = judge_rank(evidence, now, self._timeouts)
-        rank = status.ranks.add(
-            dp_rank=number,
-            state=verdict.state,
-            reason=verdict.reason,
-            signal_age_seconds=now - evidence.signal_at,
-            progress_age_seconds=now - evidence.progress_at,
-        )
-        if load := evidence.load:
-            rank.load.running_requests = load.running
-            rank.load.waiting_requests = load.report.get("num_waiting_reqs", load.queued)
-            rank.load.token_usage = load.report.get("token_usage", 0.0)
-            rank.load.age_seconds = now - evidence.load_at
-        return verdict
+    def _judge(self, now: float) -> Judgement:
+        reported_at = self._reported_at(now)
+        return self._watch.judge(self.lifecycle, self.evidence, reported_at, self.dead_ranks, now)
 
-    def _own_troubles(self, now: float) -> list[Trouble]:
-        serving = self.lifecycle.phase == "serving"
-        if self._pool.can_serve or self._settings.is_follower or not serving:
-            self._had_worker_at = now
-        if self.report is None or not self.lifecycle.has_served:
-            return []
-        troubles = []
-        silence = now - self.report.sent_at
-        if state := overdue_state(silence, self._timeouts):
-            troubles.append(
-                Trouble(state, f"the request manager has been silent for {silence:.1f} s")
-            )
-        if (without := now - self._had_worker_at) > 0:
-            state = overdue_state(without, self._timeouts) or "stalled"
-            troubles.append(Trouble(state, "no worker is warm and answering"))
-        return troubles
+    def _reported_at(self, now: float) -> float:
+        return self.report.sent_at if self.report else now
 
-    def _refusal(self, status: ServerStatus) -> str:
-        verdicts = {verdict.service: verdict for verdict in status.verdicts}
-        # A stalled rank may yet resume. Behind a hung one, retries would pile up without end.
-        for service in ("liveness", "startup"):
-            if not verdicts[service].serving:
-                return str(verdicts[service].reason)
-        return "" if self.accepts_while_draining else "the server is draining"
+
+def _add_rank(
+    status: ServerStatus, evidence: RankEvidence, verdict: RankVerdict, now: float
+) -> None:
+    rank = status.ranks.add(
+        dp_rank=evidence.dp_rank,
+        state=verdict.state,
+        reason=verdict.reason,
+        signal_age_seconds=now - evidence.signal_at,
+        progress_age_seconds=now - evidence.progress_at,
+    )
+    if load := evidence.load:
+        rank.load.running_requests = load.running
+        rank.load.waiting_requests = load.report.get("num_waiting_reqs", load.queued)
+        rank.load.token_usage = load.report.get("token_usage", 0.0)
+        rank.load.age_seconds = now - evidence.load_at

@@ -1,12 +1,13 @@
 """The workers: which exist, how warm they are, and replacing those that die."""
 
-import asyncio
 import itertools
 import logging
 import os
 import time
 from dataclasses import dataclass, field
 
+from smg_grpc_servicer.health.server import worker_answers, worker_is_lost
+from smg_grpc_servicer.health.verdicts import Timeouts
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import (
     Bulletin,
@@ -26,8 +27,6 @@ _FIRST_BACKOFF = 0.25
 _LONGEST_BACKOFF = 15.0
 # A worker that has lasted this long was not part of a crash loop.
 _STABLE_AFTER = 60.0
-# Connections go on landing on a frozen worker, so it is not given the whole hang timeout.
-_STALL_TIMEOUTS_UNTIL_KILLED = 3
 
 
 @dataclass(eq=False)
@@ -36,6 +35,7 @@ class Slot:
     is_attached: bool = False
     process: Process | None = None
     link: Link | None = None
+    # When its process started, or is to start.
     started_at: float = 0.0
     backoff: float = _FIRST_BACKOFF
     warmup: Warmup = field(default_factory=Warmup)
@@ -44,6 +44,7 @@ class Slot:
     in_flight: int = 0
     prefill_pending_tokens: int = 0
     has_streams: bool = False
+    dropped_log_lines: int = 0
     failure: str = ""
     # Counted in our own ticks, so that a pause of ours is not held against the worker.
     silence: float = 0.0
@@ -52,12 +53,14 @@ class Slot:
 class WorkerPool:
     def __init__(self, settings: Settings, processes: Processes) -> None:
         self._settings = settings
+        self._timeouts = Timeouts(settings.stall_timeout, settings.hang_timeout)
         self._processes = processes
         self._engine_is_warm = False
         self._replacing = True
         self.slots = [] if settings.is_follower else [Slot(n) for n in range(settings.workers)]
         self.stats = RequestStats()
         self.restarts = 0
+        self.dropped_log_lines = 0
 
     @property
     def in_flight(self) -> int:
@@ -74,7 +77,7 @@ class WorkerPool:
     @property
     def can_serve(self) -> bool:
         return any(
-            slot.listening and slot.warmup.is_warm and slot.silence < self._settings.stall_timeout
+            slot.listening and slot.warmup.is_warm and worker_answers(slot.silence, self._timeouts)
             for slot in self.slots
         )
 
@@ -112,6 +115,8 @@ class WorkerPool:
         slot.listening, slot.accepting = report.listening, report.accepting
         slot.in_flight, slot.warmup, slot.silence = report.in_flight, report.warmup, 0.0
         slot.prefill_pending_tokens = report.prefill_pending_tokens
+        self.dropped_log_lines += report.dropped_log_lines - slot.dropped_log_lines
+        slot.dropped_log_lines = report.dropped_log_lines
         slot.has_streams = report.has_streams
         self._engine_is_warm |= slot.number == 0 and slot.warmup.is_warm
         if report.stats is not None:
@@ -136,17 +141,17 @@ class WorkerPool:
         self.restarts += 1
         cause = f": {slot.failure}" if slot.failure else ""
         logger.warning("%s%s; replacing it in %g s", process.describe_end(), cause, delay)
-        asyncio.get_running_loop().call_later(delay, self._spawn, fresh)
+        fresh.started_at = time.monotonic() + delay
 
     def step(self) -> None:
-        settings = self._settings
-        limit = min(settings.hang_timeout, settings.stall_timeout * _STALL_TIMEOUTS_UNTIL_KILLED)
+        """Make the workers match the slots, whatever went wrong before."""
         for slot in self.slots:
             if slot.process is None:
+                if time.monotonic() >= slot.started_at:
+                    self._spawn(slot)
                 continue
-            slot.silence += settings.tick
-            # One that has not said hello is still importing, which a cold disk makes slow.
-            if slot.silence >= (limit if slot.link else max(settings.hang_timeout, _STABLE_AFTER)):
+            slot.silence += self._settings.tick
+            if worker_is_lost(slot.silence, self._timeouts, said_hello=slot.link is not None):
                 slot.failure = f"it had been silent for {slot.silence:.0f} s"
                 self._processes.kill(slot.process)
 
@@ -168,8 +173,12 @@ class WorkerPool:
         self.tell(Stop(reason))
 
     def _spawn(self, slot: Slot) -> None:
-        if self._replacing:
-            slot.process = self._processes.spawn(
-                "worker", f"worker {slot.number}", dict(os.environ)
-            )
-            slot.started_at = time.monotonic()
+        if not self._replacing:
+            return
+        name, slot.started_at = f"worker {slot.number}", time.monotonic()
+        try:
+            slot.process = self._processes.spawn("worker", name, dict(os.environ))
+        except OSError as error:
+            logger.error("cannot start %s: %s; trying again in %g s", name, error, slot.backoff)
+            slot.started_at += slot.backoff
+            slot.backoff = min(slot.backoff * 2, _LONGEST_BACKOFF)

@@ -59,10 +59,16 @@ class Processes:
         os.set_inheritable(held, True)
         # -P, or a folder in the working directory could stand in for a package.
         argv = [sys.executable, "-P", "-m", f"smg_grpc_servicer.{role}", str(os.getpid())]
-        pid = os.posix_spawn(sys.executable, argv, environment, setsid=True, setsigmask=())
+        try:
+            pid = os.posix_spawn(sys.executable, argv, environment, setsid=True, setsigmask=())
+        except OSError:
+            os.close(held)
+            os.close(lifeline)
+            raise
         fcntl.fcntl(held, fcntl.F_SETOWN, -pid)
         fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(held, fcntl.F_SETFL, os.O_ASYNC)
+        # This also frees the descriptor that watching the process takes.
         os.close(held)
         self._lifelines[pid] = lifeline
         return self.watch(Process(role, name, pid))

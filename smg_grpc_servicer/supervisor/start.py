@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from pathlib import Path
 
 import uvloop
@@ -12,11 +11,11 @@ from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.logs import configure_logging
 from smg_grpc_servicer.rpc.tls import check_tls_files
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.shm.images import usage
-from smg_grpc_servicer.shm.names import SHM_DIR, args_segment_name
-from smg_grpc_servicer.shm.sweep import remove_instance, sweep
+from smg_grpc_servicer.shm.names import SHM_DIR
+from smg_grpc_servicer.shm.sweep import sweep
 from smg_grpc_servicer.supervisor.ports import claim_ports
+from smg_grpc_servicer.supervisor.runtime_files import RuntimeFiles
 from smg_grpc_servicer.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -34,13 +33,10 @@ def run_server(settings: Settings) -> int:
         if claim := claim_ports(settings):
             held.enter_context(claim)
         swept = _prepare_shm(temp_dir)
-        held.enter_context(args_segment.publish(instance, os.getpid()))
-        segment = SHM_DIR / args_segment_name(os.getpid())
-        held.callback(remove_instance, segment, instance.id, temp_dir)
-        os.mkdir(instance.runtime_dir, 0o700)
+        files = held.enter_context(contextlib.closing(RuntimeFiles(instance)))
 
         async def run() -> int:
-            return await Supervisor(instance, swept).run()
+            return await Supervisor(instance, swept, files.restore).run()
 
         return uvloop.run(run())
 

@@ -20,6 +20,7 @@ from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.shm.describe import describe_shm
+from smg_grpc_servicer.supervisor.doorman import Doorman
 from smg_grpc_servicer.supervisor.http import MetricsServer
 from smg_grpc_servicer.supervisor.metrics import own_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
@@ -36,10 +37,17 @@ _KILL_PATIENCE = 10.0
 # A process that explains its end does so just before it, on another socket.
 _EXPLANATION_WAIT = 0.05
 _POLL = 0.02
+_MOST_HEALTH_CLIENTS = 2048
 
 
 class Supervisor:
-    def __init__(self, instance: Instance, segments_swept: int) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        segments_swept: int,
+        restore_files: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._restore_files = restore_files
         self._instance = instance
         self._settings = instance.settings
         self._swept = segments_swept
@@ -67,14 +75,15 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, number)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, self._begin_draining)
         services = [HealthService(self._board), StatusService(self._board, self._describe_shm)]
         health_server = build_server(services, [("grpc.so_reuseport", 0)])
         try:
-            self._open_side_ports(health_server)
             await listen(self._instance.supervisor_socket, self._accept)
+            await self._open_side_ports(health_server)
             self._pool.start()
-            self._tick(time.monotonic())
-            await health_server.start()
+            self._tick()
             await self._ending.wait()
             await self._drain()
             await self._stop()
@@ -86,28 +95,30 @@ class Supervisor:
             raise FatalError(self._lifecycle.failure)
         return 0 if self._second_signal is None else 128 + self._second_signal
 
-    def _open_side_ports(self, health_server: grpc.aio.Server) -> None:
-        settings = self._settings
+    async def _open_side_ports(self, health_server: grpc.aio.Server) -> None:
+        settings, name = self._settings, f"smg-servicer-{self._instance.id}-health"
         try:
+            health_server.add_insecure_port(f"unix-abstract:{name}")
+            await health_server.start()
             if settings.health_port is not None:
-                address = settings.address(settings.health_port)
-                self._monitor.health_port = health_server.add_insecure_port(address)
+                door = Doorman(
+                    settings.host, settings.health_port, f"\0{name}", _MOST_HEALTH_CLIENTS
+                )
+                self._monitor.health_port = door.port
             if settings.metrics_port is not None:
-                server = MetricsServer(self._instance, self._metrics)
-                self._monitor.metrics_port = server.server_address[1]
+                self._monitor.metrics_port = MetricsServer(self._instance, self._metrics).door.port
         except (RuntimeError, OSError) as error:
             raise FatalError(f"cannot open the health or metrics port: {error}") from None
 
-    def _tick(self, previous: float) -> None:
+    def _tick(self) -> None:
         now = time.monotonic()
-        asyncio.get_running_loop().call_later(self._settings.tick, self._tick, now)
-        # After a pause of our own, the reports that would clear the others are still unread.
-        if now - previous > self._settings.stall_timeout / 2:
-            return
+        asyncio.get_running_loop().call_later(self._settings.tick, self._tick)
         if self._stopping:
             # The verdicts stand while we end the processes ourselves.
             self._board.post(self._board.status(), now)
             return
+        self._monitor.tick(now)
+        self._restore_files()
         self._processes.reap()
         self._pool.step()
         self._publish()
@@ -122,26 +133,30 @@ class Supervisor:
             and self._pool.all_listening
             and self._lifecycle.phase == "loading"
         ):
-            self._manager = self._processes.spawn(
-                "manager", "request manager", self._manager_environment()
-            )
+            self._start_manager()
         if self._pool.all_warm and self._lifecycle.enter("serving", now):
             assert self._manager_link is not None
             self._manager_link.send(reports.Warmed())
+        self._monitor.look_at_workers(now)
         status = self._monitor.status(now)
         self._board.post(status, now)
         self._pool.publish(self._monitor.bulletin(status, now))
         self._narrator.tell(status)
 
-    def _manager_environment(self) -> dict[str, str]:
-        if not self._settings.enable_metrics:
-            return dict(os.environ)
-        os.mkdir(self._instance.engine_metrics_dir)
-        return {**os.environ, "PROMETHEUS_MULTIPROC_DIR": self._instance.engine_metrics_dir}
+    def _start_manager(self) -> None:
+        environment = dict(os.environ)
+        try:
+            if self._settings.enable_metrics:
+                os.mkdir(self._instance.engine_metrics_dir)
+                environment["PROMETHEUS_MULTIPROC_DIR"] = self._instance.engine_metrics_dir
+            self._manager = self._processes.spawn("manager", "request manager", environment)
+        except OSError as error:
+            self._fail(f"cannot start the request manager: {error}")
 
     def _metrics(self) -> list[Metric]:
-        status = self._monitor.status(time.monotonic())
-        return own_metrics(status, self._monitor.evidence, self._pool, self._describe_shm())
+        monitor = self._monitor
+        status, shm = monitor.status(time.monotonic()), self._describe_shm()
+        return own_metrics(status, monitor.evidence, self._pool, shm, monitor.dropped_log_lines)
 
     def _accept(self) -> Link:
         return Link(reports.ToSupervisor, self._on_message, self._worker_links.discard)
@@ -216,6 +231,10 @@ class Supervisor:
     def _on_signal(self, number: int) -> None:
         if self._ending.is_set():
             self._second_signal = number
+        self._begin_draining()
+
+    def _begin_draining(self) -> None:
+        """SIGHUP comes straight here: a terminal that closes may send it twice."""
         self._lifecycle.enter("draining", time.monotonic())
         self._publish()
         self._ending.set()

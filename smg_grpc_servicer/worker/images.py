@@ -12,6 +12,12 @@ from smg_grpc_servicer.worker.checks import check_range, check_size
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "uint32": 4}
 _INTEGER_TYPECODES = {"int64": "q", "uint32": "I"}
+# The top byte of a value has its sign and the high bits of its exponent.
+_NOT_FINITE_TOP_BYTES = {
+    "float32": b"\x7f\xff",
+    "bfloat16": b"\x7f\xff",
+    "float16": b"\x7c\x7d\x7e\x7f\xfc\xfd\xfe\xff",
+}
 _RAW_MEDIA = ("image_urls", "video_urls", "audio_urls", "video_data", "audio_data")
 _MAX_DIMENSIONS = 8
 _MAX_EXTRA_TENSORS = 32
@@ -76,6 +82,11 @@ def _tensor(field: str, tensor: pb.TensorData) -> Tensor:
     needed = math.prod(shape) * _ITEM_BYTES[tensor.dtype]
     if len(data) != needed:
         raise invalid(f"{field}.data has {len(data)} bytes, and shape {shape} needs {needed}")
+    if tensor.dtype in _NOT_FINITE_TOP_BYTES:
+        size = _ITEM_BYTES[tensor.dtype]
+        top_bytes = data[size - 1 :: size]
+        if any(byte in top_bytes for byte in _NOT_FINITE_TOP_BYTES[tensor.dtype]):
+            raise invalid(f"{field}.data must be finite, and below 2^127")
     return Tensor(tensor.dtype, shape, data)
 
 

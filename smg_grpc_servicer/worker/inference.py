@@ -8,7 +8,9 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.limits.copies import check_copies
 from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
@@ -49,8 +51,10 @@ class Inference:
         max_output_bytes = self._settings.max_output_mib << 20
         peerless = warmup_rank is not None
         work = validate_generate(request, self.facts, max_output_bytes, peerless=peerless)
+        # It has a copy of every tensor, and a stream can last for minutes.
+        del request
         async with self._running(work, trace_headers, warmup_rank) as stream:
-            await write_responses(stream, request.request_id, write)
+            await write_responses(stream, work.caller_id, write)
 
     async def embed(
         self,
@@ -59,6 +63,7 @@ class Inference:
         warmup_rank: int | None = None,
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
+        del request
         async with self._running(work, trace_headers, warmup_rank) as stream:
             await stream.wait()
             sample = stream.take_ready()
@@ -77,16 +82,15 @@ class Inference:
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
         counted = 0 if work.is_warmup else work.samples
-        if self.in_flight + counted > (limit := self._settings.max_inflight_requests):
-            raise RequestError(
-                "RESOURCE_EXHAUSTED", f"this worker is at its --max-inflight-requests of {limit}"
-            )
+        await self._make_room(counted)
         self.in_flight += counted
         try:
             if work.images is not None:
                 transport = await self._images.prepare(work.images, work.samples)
                 if counted:
                     self._tally.stats.count_images(transport)
+            if isinstance(work, Generate):
+                check_copies(work)
             stream = self._streams.open(work)
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
@@ -96,3 +100,15 @@ class Inference:
                 self._streams.close(stream)
         finally:
             self.in_flight -= counted
+            if work.images is not None:
+                # No scheduler has heard of them.
+                remove_segments(work.images.segments)
+
+    async def _make_room(self, samples: int) -> None:
+        limit = self._settings.max_inflight_requests
+        while self.in_flight + samples > limit:
+            if samples > limit or not await self._streams.unread.end_oldest():
+                raise RequestError(
+                    "RESOURCE_EXHAUSTED",
+                    f"this worker is at its --max-inflight-requests of {limit}",
+                )

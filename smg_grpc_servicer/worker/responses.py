@@ -2,6 +2,7 @@
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.work import Finish
 from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
 from smg_grpc_servicer.worker.streams import Sample, Stream
@@ -23,14 +24,15 @@ async def write_responses(stream: Stream, request_id: str, write: Write) -> None
     try:
         while remaining:
             await stream.wait()
-            await eager.flush()
+            if not eager.is_idle():
+                await stream.unread.write(eager.flush())
             sample = stream.take_ready()
             # Read before writing: a sample that finishes meanwhile comes up again.
             finish = sample.finish
             if stream.is_incremental and (chunk := cursors[sample.index].next_chunk()):
-                await write(chunk)
+                await stream.unread.write(write(chunk))
             if finish is not None:
-                await write(_complete(request_id, sample, finish))
+                await stream.unread.write(write(_complete(request_id, sample, finish)))
                 remaining -= 1
     finally:
         stream.send_at_once = None
@@ -107,6 +109,16 @@ def _complete(request_id: str, sample: Sample, finish: Finish) -> bytes:
         complete.input_logprobs.MergeFromString(sample.input_logprobs)
     # Cached prompt tokens have no vector, so count back from the last token that was fed in.
     fed = sample.prompt_tokens + max(len(sample.tokens) - 1, 0)
+    if (
+        len(finish.hidden_states) not in (0, 1, fed - sample.cached_tokens)
+        and finish.reason != "abort"
+    ):
+        # As after a retraction, which computes some positions twice.
+        raise RequestError(
+            "FAILED_PRECONDITION",
+            f"the scheduler gave {len(finish.hidden_states)} hidden states for "
+            f"{fed - sample.cached_tokens} positions",
+        )
     for position, vector in enumerate(finish.hidden_states, fed - len(finish.hidden_states)):
         complete.all_hidden_states.add(values=vector, layer=-1, position=position)
     return response.SerializeToString()

@@ -11,6 +11,7 @@ from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.ipc.reports import Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
+from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
@@ -41,12 +42,19 @@ class SchedulerService:
         self._board = board
         self._manager = manager
 
+    def parsed_bytes(self) -> int:
+        return message_size.parsed_bytes(self.inference.facts if self.inference else None)
+
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         with self._corks.stream_to(context.peer()):
-            await self._accepting().generate(request, context.write, self._trace_headers(context))
+            call = self._accepting().generate(request, context.write, self._trace_headers(context))
+            del request
+            await call
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        return await self._accepting().embed(request, self._trace_headers(context))
+        call = self._accepting().embed(request, self._trace_headers(context))
+        del request
+        return await call
 
     async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
         return router_health(self._board)

@@ -11,9 +11,10 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from smg_grpc_servicer.errors import RequestError, Trailers
+from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row
+from smg_grpc_servicer.limits.unread import UnreadStreams
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
@@ -41,7 +42,8 @@ class Sample:
 
 
 class Stream:
-    def __init__(self, work: Generate | Embed) -> None:
+    def __init__(self, work: Generate | Embed, unread: UnreadStreams | None = None) -> None:
+        self.unread = unread or UnreadStreams()
         self.first_key = work.key
         self.is_incremental = isinstance(work, Generate) and work.stream
         self.is_counted = not work.is_warmup
@@ -82,9 +84,9 @@ class Streams:
         self._next_key = 0
         self._unfinished: dict[int, Sample] = {}
         self._open: set[Stream] = set()
-        self.manager = ManagerClient(
-            self._on_rows, lambda: self.fail_all(RequestError("UNAVAILABLE", MANAGER_GONE))
-        )
+        self.unread = UnreadStreams()
+        self.manager = ManagerClient(self._on_rows, self._on_manager_gone)
+        self.manager_gone = asyncio.Event()
 
     def open(self, work: Generate | Embed) -> Stream:
         """Send the work on. The caller must `close` the stream."""
@@ -92,7 +94,7 @@ class Streams:
             raise RequestError("UNAVAILABLE", MANAGER_GONE)
         work.key = self._next_key
         self._next_key += work.samples
-        stream = Stream(work)
+        stream = Stream(work, self.unread)
         self.manager.send(work)
         self._open.add(stream)
         for sample in stream.samples:
@@ -122,6 +124,10 @@ class Streams:
         for stream in self._open:
             self._fail(stream, error)
 
+    def _on_manager_gone(self) -> None:
+        self.fail_all(RequestError("UNAVAILABLE", MANAGER_GONE))
+        self.manager_gone.set()
+
     def _on_rows(self, rows: list[Row]) -> None:
         if len(rows) < WORTH_A_CORK:
             self._deliver(rows)
@@ -138,23 +144,27 @@ class Streams:
             if sample is None:
                 continue
             stream = sample.stream
-            if detail is not None and not self._absorb(key, sample, detail):
+            try:
+                if detail is not None and not self._absorb(key, sample, detail):
+                    continue
+                if tokens:
+                    sample.tokens.fromlist(tokens)
+                    if stream.is_counted:
+                        stats.generated_tokens += len(tokens)
+                        # Other requests' tokens come in bursts of 50, which say nothing of latency.
+                        if stream.is_incremental and sample.last_token_at:
+                            stats.inter_token.observe(now - sample.last_token_at, len(tokens))
+                        elif stream.is_incremental:
+                            stats.first_token.observe(now - stream.started_at)
+                        sample.last_token_at = now
+                if sample.finish is None:
+                    if not stream.is_incremental:
+                        continue
+                    if stream.waiter and stream.send_at_once and stream.send_at_once(sample):
+                        continue
+            except Exception as error:  # noqa: BLE001 - a row belongs to one request
+                self._fail(stream, unreturnable(error))
                 continue
-            if tokens:
-                sample.tokens.fromlist(tokens)
-                if stream.is_counted:
-                    stats.generated_tokens += len(tokens)
-                    # Other requests' tokens come in bursts of 50, which say nothing of latency.
-                    if stream.is_incremental and sample.last_token_at:
-                        stats.inter_token.observe(now - sample.last_token_at, len(tokens))
-                    elif stream.is_incremental:
-                        stats.first_token.observe(now - stream.started_at)
-                    sample.last_token_at = now
-            if sample.finish is None:
-                if not stream.is_incremental:
-                    continue
-                if stream.waiter and stream.send_at_once and stream.send_at_once(sample):
-                    continue
             if not sample.is_ready:
                 sample.is_ready = True
                 stream.ready.append(sample)

@@ -1,10 +1,13 @@
 """Turns a client's request into work that is safe for a scheduler, or refuses it."""
 
+from collections.abc import Sequence
+
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Bootstrap, Embed, Generate
+from smg_grpc_servicer.limits.truncation import kept_ranges
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 from smg_grpc_servicer.worker.images import validate_images
 from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
@@ -31,13 +34,14 @@ def validate_generate(
         raise invalid("input_embeds is not supported: it is unsafe in a batch with token prompts")
     if request.custom_logit_processor and not facts.runs_logit_processors:
         raise invalid("custom_logit_processor needs --enable-custom-logit-processor")
-    ids = _prompt(request, facts)
+    ids = _prompt(request, facts, [range(facts.max_input_tokens)])
+    longest = min(facts.context_length, facts.max_sequence_tokens or facts.context_length)
     work = Generate(
         caller_id=_caller_id(request.request_id),
         samples=sample_count(request.sampling_params),
         input_ids=ids,
         images=validate_images(request, ids, facts),
-        sampling=sampling_options(request.sampling_params, facts, facts.context_length - len(ids)),
+        sampling=sampling_options(request.sampling_params, facts, longest - len(ids)),
         stream=request.stream,
         return_hidden_states=request.return_hidden_states,
         require_reasoning=request.require_reasoning,
@@ -62,10 +66,13 @@ def validate_embed(request: pb.EmbedRequest, facts: EngineFacts) -> Embed:
     if request.texts:
         work.text_pair = _text_pair(request, facts)
         return work
-    work.input_ids = _prompt(request, facts)
+    ids, kept = request.tokenized.input_ids, [range(facts.max_input_tokens)]
+    if facts.truncates_input and len(ids) > facts.max_input_tokens:
+        kept = kept_ranges(ids[:], frozenset(facts.framing_token_ids), facts.max_input_tokens)
+    work.input_ids = _prompt(request, facts, kept)
     work.images = validate_images(request, work.input_ids, facts)
     if request.token_type_ids:
-        work.token_type_ids = _token_types(request, len(work.input_ids), facts)
+        work.token_type_ids = _token_types(request, kept, facts)
     return work
 
 
@@ -79,15 +86,20 @@ def _rank(rank: int, facts: EngineFacts) -> int:
     return rank
 
 
-def _prompt(request: pb.GenerateRequest | pb.EmbedRequest, facts: EngineFacts) -> list[int]:
-    ids = request.tokenized.input_ids
+def _prompt(
+    request: pb.GenerateRequest | pb.EmbedRequest, facts: EngineFacts, kept: list[range]
+) -> list[int]:
+    """`kept` is what remains of it under --allow-auto-truncate."""
+    ids: Sequence[int] = request.tokenized.input_ids
     if not ids:
         raise invalid("tokenized.input_ids is empty, and needs at least 1 token")
-    limit = facts.max_input_tokens
-    truncate = facts.truncates_input and not request.HasField("mm_inputs")
-    return checked_token_ids(
-        "tokenized.input_ids", ids[:limit] if truncate else ids, facts.vocab_size, limit
-    )
+    if facts.truncates_input and not request.HasField("mm_inputs"):
+        ids = _take(ids, kept)
+    return checked_token_ids("tokenized.input_ids", ids, facts.vocab_size, facts.max_input_tokens)
+
+
+def _take(values: Sequence[int], kept: list[range]) -> list[int]:
+    return [value for part in kept for value in values[part.start : part.stop]]
 
 
 def _add_logprob_options(
@@ -108,13 +120,18 @@ def _add_logprob_options(
     work.logprob_start_len = request.logprob_start_len
     work.top_logprobs_num = request.top_logprobs_num
     work.token_ids_logprob = asked or None
-    # A scheduler builds a prompt's logprobs in one step, while every other request waits.
+    # A scheduler builds a prompt's logprobs in one step, while every other request waits. It
+    # gathers those of new tokens until it sends them, and only then can they be counted.
     scored = prompt_tokens - request.logprob_start_len if request.logprob_start_len >= 0 else 0
-    values = (scored + 1) * (1 + request.top_logprobs_num + len(asked)) * work.samples
+    interval = work.sampling.get("stream_interval", facts.stream_interval)
+    held = min(
+        work.sampling["max_new_tokens"], interval if work.stream else facts.unstreamed_interval
+    )
+    values = (scored + max(held, 1)) * (1 + request.top_logprobs_num + len(asked)) * work.samples
     if values * _BYTES_PER_LOGPROB > max_output_bytes:
         raise invalid(
-            f"top_logprobs_num and token_ids_logprob ask for {values} logprobs from "
-            f"logprob_start_len on, and the limit is {max_output_bytes // _BYTES_PER_LOGPROB}"
+            f"top_logprobs_num and token_ids_logprob ask for {values} logprobs before the "
+            f"scheduler sends any, and the limit is {max_output_bytes // _BYTES_PER_LOGPROB}"
         )
 
 
@@ -149,13 +166,13 @@ def _bootstrap(request: pb.GenerateRequest, facts: EngineFacts) -> Bootstrap | N
     return Bootstrap(params.bootstrap_host, params.bootstrap_port or None, params.bootstrap_room)
 
 
-def _token_types(request: pb.EmbedRequest, tokens: int, facts: EngineFacts) -> list[int]:
+def _token_types(request: pb.EmbedRequest, kept: list[range], facts: EngineFacts) -> list[int]:
     if len(request.token_type_ids) != len(request.tokenized.input_ids):
         raise invalid(
             f"token_type_ids has {len(request.token_type_ids)} entries, and needs one for each of "
             f"the {len(request.tokenized.input_ids)} tokens"
         )
-    types = request.token_type_ids[:tokens]
+    types = _take(request.token_type_ids, kept)
     for extreme in (min(types), max(types)):
         check_range("token_type_ids", extreme, 0, max(facts.type_vocab_size - 1, 0))
     return types
@@ -170,5 +187,8 @@ def _text_pair(request: pb.EmbedRequest, facts: EngineFacts) -> tuple[str, str]:
         raise invalid("texts cannot be used under --skip-tokenizer-init")
     query, document = request.texts
     limit = facts.max_input_tokens * _MAX_CHARACTERS_PER_TOKEN
+    if facts.truncates_input and (query or document):
+        # Either text alone still has more tokens than can be kept.
+        return query[:limit], document[:limit]
     check_range("the length of texts", len(query) + len(document), 1, limit)
     return query, document

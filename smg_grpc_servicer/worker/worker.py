@@ -1,11 +1,10 @@
 """One worker's life: join the server, open the port, warm up, serve until told to stop."""
 
 import asyncio
-import contextlib
 import functools
 import os
 import signal
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
@@ -24,7 +23,8 @@ from smg_grpc_servicer.ipc.reports import (
     Welcome,
     WorkerReport,
 )
-from smg_grpc_servicer.logs import configure_logging
+from smg_grpc_servicer.limits.message_size import received_bytes
+from smg_grpc_servicer.logs import configure_logging, dropped_log_lines
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.rpc.auth import KeyCheck
 from smg_grpc_servicer.rpc.board import Board
@@ -45,6 +45,7 @@ from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps
 
 # Time for the last statuses to reach their clients.
 _STOP_GRACE = 0.5
+_FOR_EVER = 1e9
 _LEFT = "the worker was told to exit"
 
 
@@ -61,6 +62,9 @@ class Worker:
         self._service = SchedulerService(settings, self._board, self._streams.manager, corks)
         self._warmup = WarmupRunner(settings, self._report)
         self._server: grpc.aio.Server | None = None
+        self._message_limit = 0
+        # The server that answered while the model loaded, if another has taken its place.
+        self._earlier: tuple[grpc.aio.Server, asyncio.Task[None]] | None = None
         self._leaving: asyncio.Task[None] | None = None
         self._link = Link(
             FromSupervisor, self._on_message, lambda link: self._stop("the supervisor is gone")
@@ -92,6 +96,8 @@ class Worker:
             self._link.send(Failure(str(error)))
             return str(error)
         finally:
+            if self._earlier is not None:
+                await self._earlier[0].stop(None)
             if self._server is not None:
                 await self._server.stop(_STOP_GRACE)
         return ""
@@ -103,10 +109,13 @@ class Worker:
         if not welcome.listen_when_warm:
             await listen()
         facts = await self._facts
+        if not welcome.listen_when_warm:
+            await listen()
         prefix = image_segment_prefix(self._instance.id, os.getpid())
-        # If the manager has just died, the supervisor is about to say so.
-        with contextlib.suppress(OSError):
+        try:
             await self._streams.manager.connect(self._instance.manager_socket)
+        except OSError:
+            await self._fail_for_want_of_a_manager()
         self._streams.manager.send(Identify(prefix))
         inference = Inference(facts, self._settings, self._streams, self._tally, prefix)
         self._service.inference = inference
@@ -117,11 +126,20 @@ class Worker:
         if welcome.warm_engine_shapes:
             steps += feature_steps(facts, self._settings)
         await self._warmup.run(inference, steps, lock if welcome.take_warmup_lock else None, listen)
+        await self._streams.manager_gone.wait()
+        await self._fail_for_want_of_a_manager()
+
+    async def _fail_for_want_of_a_manager(self) -> NoReturn:
+        # If the manager has died, the supervisor is about to stop us, and knows the cause.
+        await asyncio.sleep(_STOP_GRACE)
+        raise FatalError("it has lost its link to the request manager")
 
     async def _listen(self, welcome: Welcome) -> None:
-        if self._server is not None:
-            return
+        """Open the port, or open it anew: gRPC cannot change a limit that depends on the model."""
         settings = self._settings
+        limit = received_bytes(self._facts.result() if self._facts.done() else None, settings)
+        if limit == self._message_limit:
+            return
         shm = functools.partial(
             describe_shm, self._instance.id, self._supervisor_pid, welcome.segments_swept
         )
@@ -131,7 +149,7 @@ class Worker:
                 [self._service, HealthService(self._board), StatusService(self._board, shm)],
                 [
                     ("grpc.so_reuseport", 1),
-                    ("grpc.max_receive_message_length", settings.max_message_mib << 20),
+                    ("grpc.max_receive_message_length", limit),
                 ],
                 lambda service: self._count if service is self._service else None,
                 [KeyCheck(settings, self._count)] if has_keys else [],
@@ -145,7 +163,10 @@ class Worker:
         except RuntimeError:
             raise FatalError(f"cannot listen on {address} (--port)") from None
         await server.start()
-        self._server = server
+        if self._server is not None:
+            # Its clients reconnect for their next call, and the streams that it has go on.
+            self._earlier = (self._server, asyncio.create_task(self._server.stop(_FOR_EVER)))
+        self._server, self._message_limit = server, limit
         self._report()
 
     def _count(self, method: str, code: str) -> None:
@@ -176,6 +197,7 @@ class Worker:
                 in_flight=self._in_flight(),
                 warmup=self._warmup.progress(),
                 stats=self._tally.take(),
+                dropped_log_lines=dropped_log_lines(),
                 prefill_pending_tokens=self._streams.prefill_pending_tokens(),
                 has_streams=self._streams.has_streams(),
             )

@@ -50,3 +50,5 @@ def test_minilm_embeddings_match_transformers(tmp_path):
                 first = reference(torch.tensor([long_inputs[number]])).last_hidden_state[0, 0]
             expected = torch.nn.functional.normalize(first, dim=0).tolist()
             assert vectors[number] == pytest.approx(expected, abs=1e-4)
+        too_long = pb.EmbedRequest(texts=["a " * 400, "b " * 400], is_cross_encoder=True)
+        assert failure(server.stub.Embed, too_long)[0] == "INVALID_ARGUMENT"

@@ -1,5 +1,6 @@
 """A tiny random Qwen2-VL on two tensor-parallel ranks, with a /dev/shm of its own to fill."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -72,6 +73,18 @@ def image_request(inputs, tokens=TOKENS, **fields):
     return generate_request(ids, tokens, mm_inputs=mm_inputs, **fields)
 
 
+@contextlib.contextmanager
+def filled(server, but_for):
+    filler = server.shm / "filler"
+    with filler.open("wb") as file:
+        stats = os.statvfs(server.shm)
+        os.posix_fallocate(file.fileno(), 0, stats.f_bavail * stats.f_frsize - but_for)
+    try:
+        yield
+    finally:
+        filler.unlink()
+
+
 def answers(server, request):
     return [list(each.output_ids) for each in completes(server.stub.Generate(request, timeout=60))]
 
@@ -84,14 +97,8 @@ def test_shared_memory_and_inline_give_the_tokens_of_transformers(server):
     wait_until(lambda: server.metric("image_requests_total", transport="shared_memory") == 1)
 
     assert server.stub.FlushCache(common.FlushCacheRequest()).success
-    filler = server.shm / "filler"
-    with filler.open("wb") as file:
-        stats = os.statvfs(server.shm)
-        os.posix_fallocate(file.fileno(), 0, stats.f_bavail * stats.f_frsize - (8 << 20))
-    try:
+    with filled(server, but_for=8 << 20):
         (complete,) = completes(server.stub.Generate(image_request(inputs)))
-    finally:
-        filler.unlink()
     assert (list(complete.output_ids), complete.cached_tokens) == (expected, 0)
     wait_until(lambda: server.metric("image_requests_total", transport="inline_shm_full") == 1)
 
@@ -149,6 +156,33 @@ def test_tensors_that_do_not_fit_the_model_are_refused(server):
     request.mm_inputs.pixel_values.shape[:] = [rows * 2, width // 2]
     code, details = failure(server.stub.Generate, request)
     assert (code, f"must be [{rows}, {width}]" in details) == ("INVALID_ARGUMENT", True)
+
+
+@pytest.mark.parametrize(("pixel", "words"), [("nan", "must be finite"), (1e38, "give logits")])
+def test_pixels_that_give_nan_fail_their_own_request(server, pixel, words):
+    inputs = prepare("red")
+    inputs["pixel_values"][0] = float(pixel)
+    request = image_request(inputs, sampling={"temperature": 0.7, "top_p": 0.9})
+    code, details = failure(server.stub.Generate, request)
+    assert (code, words in details) == ("INVALID_ARGUMENT", True)
+    assert answers(server, image_request(prepare("pink"))) == [reference(prepare("pink"))]
+
+
+def test_both_ranks_give_up_on_a_slow_constraint_together(server):
+    code, details = failure(server.stream, tokens=40, sampling={"regex": r"(\w+ ?){1,50}\."})
+    assert (code, "too costly" in details) == ("FAILED_PRECONDITION", True)
+    assert server.generate().completion_tokens == 4
+
+
+def test_a_profile_on_a_full_disk_fails_its_call(server):
+    request = common.StartProfileRequest(output_dir="/dev/shm/profile", with_stack=False)
+    assert server.stub.StartProfile(request).success
+    server.generate()
+    with filled(server, but_for=0):
+        reply = server.stub.StopProfile(common.StopProfileRequest())
+    assert (reply.success, "No space left on device" in reply.message) == (False, True)
+    assert server.stub.StartProfile(request).success
+    assert server.stub.StopProfile(common.StopProfileRequest()).success
 
 
 def test_vision_markers_without_an_image_are_only_text(server):

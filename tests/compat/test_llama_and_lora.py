@@ -1,9 +1,10 @@
 import copy
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.calls import completes, failure
@@ -31,13 +32,13 @@ def server(tmp_path_factory):
         yield server.wait_ready()
 
 
-def adapted_tokens():
+def adapted_tokens(adapter=None, prompt=PROMPT):
     model = copy.deepcopy(reference_model(tiny_llama()))
-    weights = load_file(f"{tiny_llama()}/adapter/adapter_model.safetensors")
+    weights = load_file(f"{adapter or tiny_llama() + '/adapter'}/adapter_model.safetensors")
     for number, layer in enumerate(model.model.layers):
         name = f"base_model.model.model.layers.{number}.self_attn.o_proj.lora_%s.weight"
         layer.self_attn.o_proj.weight.data += weights[name % "B"] @ weights[name % "A"]
-    return greedy_reference(model, PROMPT, 6)
+    return greedy_reference(model, prompt, 6)
 
 
 def test_llama_runs_on_a_plain_cpu(server):
@@ -77,3 +78,36 @@ def test_loading_and_unloading(server, tmp_path):
     (complete,) = completes(stream)
     assert (complete.completion_tokens, list(complete.output_ids[:6])) == (200, adapted_tokens())
     assert failure(server.stream, lora_id="id")[0] == "INVALID_ARGUMENT"
+
+
+def changed_adapter(folder, change):
+    shutil.copytree(f"{tiny_llama()}/adapter", folder)
+    path = folder / "adapter_model.safetensors"
+    save_file({name: change(each).clone() for name, each in load_file(path).items()}, path)
+    return str(folder)
+
+
+def load_as_id(server, path):
+    request = pb.LoadLoRAAdapterRequest(lora_id="id", lora_name="again", lora_path=path)
+    return server.stub.LoadLoRAAdapter(request)
+
+
+def test_other_weights_under_an_old_id_do_not_use_the_old_cache(server, tmp_path):
+    prompt = list(range(500, 540))
+    other = changed_adapter(tmp_path / "other", lambda weights: weights.flip(-1))
+    for path in (f"{tiny_llama()}/adapter", other):
+        assert load_as_id(server, path).success
+        complete = server.generate(prompt, 6, lora_id="id")
+        assert (list(complete.output_ids), complete.cached_tokens) == (
+            adapted_tokens(path, prompt),
+            0,
+        )
+        assert server.stub.UnloadLoRAAdapter(pb.UnloadLoRAAdapterRequest(lora_name="again")).success
+
+
+def test_an_adapter_made_for_another_width_does_not_load(server, tmp_path):
+    reply = load_as_id(server, changed_adapter(tmp_path / "narrow", lambda each: each[:64, :64]))
+    assert (reply.success, "does not fit the model" in reply.message) == (False, True)
+    assert failure(server.stream, lora_id="id")[0] == "INVALID_ARGUMENT"
+    assert load_as_id(server, f"{tiny_llama()}/adapter").success
+    assert list(server.generate(PROMPT, 6, lora_id="id").output_ids) == adapted_tokens()

@@ -81,8 +81,14 @@ def test_a_dp_aware_router_pins_ranks_and_draws_rooms_at_random(pair, tmp_path):
     assert texts == [decode(expected())] * 12
 
 
-@pytest.mark.parametrize("fault", ["blocks"])
+@pytest.mark.parametrize("fault", ["blocks", "nan"])
 def test_an_idle_decode_server_with_a_broken_forward_is_not_ready(pair, fault):
     with pair.decode.fault(**{fault: True}):
         wait_until(lambda: pair.decode.check("readiness") is False, 2 * STALL + 1)
     pair.decode.wait_ready(10)
+
+
+def test_a_prefill_server_whose_numbers_are_not_finite_is_not_ready(pair):
+    with pair.prefill.fault(nan=True):
+        wait_until(lambda: "not finite" in pair.prefill.reason("readiness"), 2 * STALL + 1)
+    pair.prefill.wait_ready(10)

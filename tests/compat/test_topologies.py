@@ -7,7 +7,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.common_pb2 import FlushCacheRequest
 
 from smg_grpc_servicer.proto.status_pb2 import GetShmNamespaceRequest
-from tests.support.calls import generate_request
+from tests.support.calls import failure, generate_request
 from tests.support.models import greedy_reference, reference_model, tiny_gpt2, tiny_llama
 from tests.support.namespaces import AS_PID_1, needs_unshare
 from tests.support.server import CLI, Server, files_of, free_ports
@@ -78,6 +78,10 @@ def test_pipeline_parallelism(tmp_path):
     flags = ("--model-path", tiny_llama(), "--pp-size", 2, "--stall-timeout", 2)
     with Server(tmp_path, *flags) as server:
         assert list(server.wait_ready().generate(PROMPT).output_ids) == expected(tiny_llama())
+        # Only the last stage samples, and both have to end the request.
+        dead_end = {"regex": "(yes|no)", "min_new_tokens": 8, "temperature": 0.7, "top_p": 0.9}
+        code, details = failure(server.stream, tokens=20, sampling=dead_end)
+        assert (code, details[:18]) == ("FAILED_PRECONDITION", "no token satisfies")
         silent = server.stream(tokens=1000, sampling={"stream_interval": 1000})
         next(silent)
         holds_for(lambda: server.check("readiness"), 4)

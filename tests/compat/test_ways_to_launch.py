@@ -10,7 +10,7 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tests.support.calls import completes
+from tests.support.calls import completes, failure
 from tests.support.models import CPU_FLAGS, distilgpt2, encode, greedy_reference, reference_model
 from tests.support.server import ROOT, Server, nothing_left_of
 from tests.support.waiting import wait_until
@@ -88,7 +88,14 @@ def test_sglangs_own_launcher_runs_us(installs, tmp_path, version, switch):
         assert server.generate([7] * longest, 1).completion_tokens == 1
         assert server.metric("health_signals_total", kind="requestless") > 0
         assert "readiness fails" not in server.log
-        stream = server.stream(tokens=1000, request_id="long")
+        for regex, words in (
+            (r"a[^\s\S]", "no token satisfies"),
+            (r"(\w+ ?){1,50}\.", "too costly"),
+        ):
+            sampling = {"regex": regex, "temperature": 0.7, "top_p": 0.9}
+            code, details = failure(server.stream, prompt, 40, sampling=sampling)
+            assert (code, words in details) == ("FAILED_PRECONDITION", True)
+        stream = server.stream(tokens=1000, request_id="long", sampling={"n": 4})
         next(stream)
         server.stub.Abort(pb.AbortRequest(request_id="long"))
         assert completes(stream)[0].finish_reason == "abort"

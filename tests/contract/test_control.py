@@ -34,6 +34,14 @@ def test_a_late_reply_is_not_taken_for_the_next_calls(start):
     assert (late.lora_id, late.lora_name, late.lora_path) == ("id", "name", "path")
 
 
+def test_a_lost_reply_holds_up_later_calls_only_for_its_budget(start):
+    server = start("--control-timeout", 1)
+    server.script(loses=["control"])
+    assert failure(server.stub.LoadLoRAAdapter, ADAPTER)[0] == "DEADLINE_EXCEEDED"
+    server.script(loses=[])
+    assert server.stub.StopProfile(common.StopProfileRequest()).success
+
+
 def test_an_adapter_is_unloaded_only_after_its_requests(start):
     server = start()
     assert list(server.stub.LoadLoRAAdapter(ADAPTER).loaded_lora_ids) == ["id"]
@@ -50,6 +58,8 @@ def test_an_adapter_is_unloaded_only_after_its_requests(start):
     )
     assert failure(server.stream, lora_id="id")[0] == "INVALID_ARGUMENT"
     holds_for(lambda: not server.journal("control", name="UnloadAdapter"), 0.2)
+    assert server.stub.StopProfile(common.StopProfileRequest(), timeout=5).success
+    assert "still being" in server.stub.LoadLoRAAdapter(ADAPTER).message
     server.script(admits=True)
     assert completes(stream)[0].completion_tokens == 4
     assert unload.result().success

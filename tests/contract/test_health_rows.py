@@ -218,3 +218,37 @@ def test_probes_leave_no_mark(start):
     assert server.metric("tokens_total", kind="generated") == 4
     assert server.metric("tokens_total", kind="prompt") == 12
     assert server.log == log
+
+
+def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
+    server = start(*SHORT_TIMEOUTS)
+    server.script(admits=False)
+    stuck, began = server.stream(), time.monotonic()
+    wait_until(server.client_requests)
+
+    def flush_is_refused():
+        return not server.stub.FlushCache(common.FlushCacheRequest(timeout_s=0.3)).success
+
+    holds_until(flush_is_refused, lambda: server.check("readiness") is False, STALL + 1)
+    holds_until(flush_is_refused, lambda: server.check("liveness") is False, HANG)
+    assert time.monotonic() - began < HANG + 1.5
+    stuck.cancel()
+
+
+def test_a_call_sent_into_a_freeze_does_not_hide_it(start):
+    server = start(*SHORT_TIMEOUTS)
+    with server.frozen("scheduler"):
+        wait_until(lambda: server.status().ranks[0].signal_age_seconds > 0.3 * STALL)
+        call = server.stub.StopProfile.future(common.StopProfileRequest())
+        wait_until(lambda: server.states() == ["stalled"], STALL + 0.5)
+        wait_until(lambda: server.states() == ["hung"], HANG)
+    assert call.result().success
+
+
+def test_a_lost_probe_is_sent_again(start):
+    server = start("--stall-timeout", 2)
+    server.script(loses=["request"])
+    wait_until(lambda: server.journal("lost"))
+    server.script(loses=[])
+    probes = len(server.probes())
+    holds_until(live_and_ready(server), lambda: len(server.probes()) > probes + 1, 5)

@@ -11,6 +11,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import chunks, completes, failure, generate_request, streamed_tokens
+from tests.support.http2 import first_headers
 from tests.support.server import nothing_left_of
 from tests.support.waiting import wait_until
 
@@ -97,6 +98,17 @@ def test_a_refusal_comes_before_headers_and_before_the_scheduler(start):
     assert server.client_requests() == []
     assert "Traceback" not in server.log
 
+    def status_in_first_frame(**fields):
+        payload = generate_request(**fields).SerializeToString()
+        method = "/sglang.grpc.scheduler.SglangScheduler/Generate"
+        return first_headers(server.port, method, payload).get("grpc-status")
+
+    # Refused by the worker, by the request manager and by the scheduler.
+    assert status_in_first_frame() is None
+    assert status_in_first_frame(prompt=[]) == status_in_first_frame(lora_id="nobody") == "3"
+    server.script(max_queued=0)
+    assert status_in_first_frame() == "8"
+
 
 def test_requests_over_the_limit_are_refused_at_once(start):
     server = start("--max-inflight-requests", 3, script={"step_time": 0.01})
@@ -132,6 +144,17 @@ def test_output_over_the_limit_ends_that_request_even_if_nobody_reads(start):
     wait_until(lambda: server.client_requests("abort"))
     code, details = failure(list, stream)
     assert (code, "--max-output-mib (1)" in details) == ("INVALID_ARGUMENT", True)
+
+
+@pytest.mark.parametrize("flaw", ["unencodable", "unreadable"])
+def test_a_bad_row_fails_its_own_request_only(start, flaw):
+    server = start(script={"step_time": 0.01})
+    neighbour = server.stream([5], 50)
+    next(neighbour)
+    code, details = failure(server.stream, tokens=50_000, request_id=flaw, return_logprob=True)
+    assert (code, details[:30]) == ("FAILED_PRECONDITION", "the answer cannot be passed on")
+    assert list(completes(neighbour)[0].output_ids) == expected_tokens([5], 50)
+    wait_until(lambda: server.client_requests("abort"))
 
 
 def test_embed(start):

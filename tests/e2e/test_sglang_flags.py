@@ -22,6 +22,12 @@ FRONT_END = re.compile(
     r"|models/.*(chat|embedding_gemma2)|utils/(auth|gc_utils)"
 )
 ARGUMENT_CODE = re.compile(r"arg_groups/|server_args|runtime_context")
+# Through files of the two kinds above.
+ALSO_READ_BY_SCHEDULERS = {
+    "enable_dp_attention_local_control_broadcast",
+    "prefill_delayer_forward_passes_buckets",
+    "prefill_delayer_wait_seconds_buckets",
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +48,7 @@ def test_every_flag_that_only_the_front_end_reads_is_acted_on_refused_or_warned_
     assert {"log_requests", "max_host_loras", "limit_mm_data_per_request"} <= front_end_only
     handled = {flag.name for flag in SHARED_FLAGS} | {*flag_policy.ACTED_ON, *flag_policy.REFUSED}
     handled |= {name for names in flag_policy.WITHOUT_EFFECT.values() for name in names}
-    assert front_end_only - handled == set()
+    assert front_end_only - handled - ALSO_READ_BY_SCHEDULERS == set()
 
 
 def check(sgl, *flags):
@@ -86,6 +92,8 @@ def test_a_flag_without_effect_gets_one_warning_and_others_none(sgl, monkeypatch
 # Applies the patches once to learn what they touch, then once without each of those attributes.
 EACH_PATCH_WITHOUT_ITS_ATTRIBUTE = """
 import os
+from sglang.srt.lora.lora_manager import LoRAManager
+from torch.profiler import profile
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.settings import Settings
@@ -93,9 +101,11 @@ from smg_grpc_servicer.sglang.scheduler_process import patch_scheduler
 from smg_grpc_servicer.sglang.versions import import_sglang
 
 sgl, instance = import_sglang(), Instance.new(Settings())
+args = sgl.prepare_server_args(["--model-path", "m", "--enable-lora"])
 owners = [each for each in vars(sgl).values() if isinstance(each, (type, type(os)))]
+owners += [LoRAManager, profile]
 before = [dict(vars(owner)) for owner in owners]
-patch_scheduler(sgl, instance)
+patch_scheduler(sgl, instance, args)
 patched = [
     (owner, name)
     for owner, originals in zip(owners, before)
@@ -108,7 +118,7 @@ for owner, name in patched:
     for home in homes:
         delattr(home, name)
     try:
-        patch_scheduler(sgl, instance)
+        patch_scheduler(sgl, instance, args)
         print("silent", name)
     except FatalError as error:
         print("refused" if name in str(error) else "unnamed", name)

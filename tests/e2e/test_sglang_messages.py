@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from array import array
 from types import SimpleNamespace
 
@@ -131,6 +132,25 @@ def test_abort_notices(sgl, status, code):
     assert (rid, detail.finish.code, detail.finish.message) == ("r", code, "why")
 
 
+def test_a_row_that_cannot_be_read_fails_its_request_and_aborts_it(sgl):
+    abort, (rid, _, detail) = translate(sgl, sgl.AbortReq(rid="r", finished_reason={"new": 1}))
+    assert (abort.rid, rid, detail.finish.code) == ("r", "r", "FAILED_PRECONDITION")
+
+
+def test_an_embedding_that_is_not_finite_is_a_fault(sgl):
+    batch = SimpleNamespace(
+        rids=["good", "bad"],
+        finished_reasons=[{"type": "length"}] * 2,
+        embeddings=[[0.5], [math.nan]],
+        request_stats=None,
+    )
+    rows = []
+    Outputs(sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), None)._on_embeddings(
+        batch
+    )
+    assert [detail.finish.fault for *_, detail in rows] == [None, "nan"]
+
+
 def test_active_ranks_go_back_to_the_controller(sgl):
     message = sgl.ActiveRanksOutput(status=[True, False])
     assert translate(sgl, message) == [message]
@@ -190,7 +210,12 @@ def parse(sgl, tmp_path):
 
 
 def test_the_rest_of_a_config_file_reaches_sglang(parse):
-    assert parse(**{"max-running-requests": 7}).max_running_requests == 7
+    config = {"max-running-requests": "7", "served-model-name": "1.10", "revision": "0123456"}
+    config |= {"tp-size": "2", "tensor-parallel-size": "4"}
+    args = parse(**config, **{"trust-remote-code": "yes", "disable-radix-cache": "off"})
+    assert (args.max_running_requests, args.tp_size) == (7, 4)
+    assert (args.served_model_name, args.revision) == ("1.10", "0123456")
+    assert (args.trust_remote_code, args.disable_radix_cache) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import time
 from pathlib import Path
 
@@ -111,6 +112,7 @@ class ScriptedEngine:
             "prompt_tokens": len(work.input_ids),
             "first_token": expected_tokens(work.input_ids, 1, sample)[0],
             "count": work.sampling["max_new_tokens"] if generates else 0,
+            "lora_id": work.lora_id,
             "stream": generates and work.stream,
             "segment": work.images and work.images.segments and work.images.segments[sample],
             "inline_bytes": len(work.images.pixels.data) if work.images else 0,
@@ -168,6 +170,10 @@ class ScriptedEngine:
                 [[7] * work.top_logprobs_num] * len(tokens),
             )
             detail.output_logprobs = Logprobs([-float(token) for token in tokens], tokens, top)
+            if work.caller_id == "unencodable":
+                detail.output_logprobs.values = ["\ud800"]
+            elif work.caller_id == "unreadable":
+                detail.output_logprobs.token_ids = [-1]
         return detail
 
     def on_aborted(self, rank, rid, code, message):
@@ -182,6 +188,14 @@ class ScriptedEngine:
 
     def on_kv(self, rank, number, payload):
         self.events.on_kv_events(rank, number, payload)
+
+    def on_drop_workers(self, rank):
+        for link in list(self.events._clients):
+            link.close()
+
+    def on_log(self, rank, lines):
+        for line in range(lines):
+            logging.getLogger("smg_grpc_servicer").warning("line %d", line)
 
     def on_load(self, rank, fields):
         load = self.loads[rank] = Load(dp_rank=rank, **fields)

@@ -39,6 +39,11 @@ class Script(msgspec.Struct):
     max_queued: int = 100_000
     exit_code: int | None = None
     kv_batches: int = 0
+    # Messages of these kinds, "request" or "control", are lost.
+    loses: list[str] = []
+    # These two happen in the request manager, each time the script is read.
+    drops_workers: bool = False
+    log_lines: int = 0
 
 
 @dataclass(slots=True)
@@ -74,7 +79,10 @@ class Scheduler:
             self.read_script()
             while self.inbox.poll(0):
                 kind, *fields = msgspec.msgpack.decode(self.inbox.recv())
-                getattr(self, f"on_{kind}")(*fields)
+                if kind in self.script.loses:
+                    self.note("lost", kind=kind)
+                else:
+                    getattr(self, f"on_{kind}")(*fields)
             self.retry_flush()
             self.publish_kv_events()
             self.admit()
@@ -93,6 +101,10 @@ class Scheduler:
             self.script = msgspec.json.decode(self.script_path.read_bytes(), type=Script)
             self.script_version = version
             self.note("script")
+            if self.script.drops_workers:
+                self.send("drop_workers")
+            if self.script.log_lines:
+                self.send("log", self.script.log_lines)
         if self.script.exit_code is not None:
             os._exit(self.script.exit_code)
 

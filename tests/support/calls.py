@@ -1,5 +1,7 @@
 """Building requests and reading responses."""
 
+import contextlib
+
 import grpc
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
@@ -23,6 +25,13 @@ def chunks(responses, index=0):
 
 def streamed_tokens(responses, index=0):
     return [token for chunk in chunks(responses, index) for token in chunk.token_ids]
+
+
+def outcome(stream):
+    """Read the stream to its end, and return the name of its status."""
+    with contextlib.suppress(grpc.RpcError):
+        list(stream)
+    return stream.code().name
 
 
 def failure(call, *args, **kwargs):

@@ -1,3 +1,5 @@
+import time
+
 import msgspec
 import pytest
 from smg_grpc_proto.generated import common_pb2 as pb
@@ -112,3 +114,16 @@ async def test_a_large_snapshot_comes_in_chunks_that_the_router_takes_and_is_not
     assert history.seek(1010).kv_position == 11
     with pytest.raises(RequestError, match="not in this server's history"):
         history.seek(1009)
+
+
+async def test_a_page_of_history_costs_the_same_wherever_it_lies():
+    history, empty = KvHistory(), payload()
+    for published in range(100_000):
+        history.append(0, published, empty)
+    began = time.process_time()
+    for cursor in range(1, 100_000, 64):
+        assert (await history.read(history.seek(cursor).kv_position)).kv_batches[
+            0
+        ].sequence == cursor + 1
+    # Copying the unread part for each page takes several seconds.
+    assert time.process_time() - began < 0.5

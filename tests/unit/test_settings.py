@@ -1,7 +1,10 @@
 import argparse
+from unittest.mock import Mock
 
+import msgspec
 import pytest
 
+from smg_grpc_servicer.cli import serve_settings
 from smg_grpc_servicer.cli.serve_settings import parse_settings
 from smg_grpc_servicer.errors import FatalError
 
@@ -52,7 +55,7 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path):
     assert (settings.api_key, settings.warmup_batch_sizes, settings.engine_config) == (
         "k",
         [2, 8],
-        {"tp-size": 4},
+        {"tp-size": "4"},
     )
 
 
@@ -62,8 +65,27 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     assert parse("--config", tmp_path / "c.yaml").port == 4000
 
 
-def test_a_kubernetes_service_link_is_not_taken_for_the_port():
-    assert parse(SMG_SERVICER_PORT="tcp://127.0.0.1:30000").port == 30000
+def test_a_file_means_what_the_same_text_means_on_the_command_line(tmp_path):
+    ours = {"warmup-image": "off", "hang-timeout": "0300", "api-key": "0123", "health-port": "off"}
+    ours |= {"workers": "2", "tokenizer-worker-num": "3"}
+    theirs = {"served-model-name": "1.10", "revision": "0123456"}
+    lines = [f"{key}: {text}" for key, text in (ours | theirs).items()]
+    lines += ["enable-metrics: yes", "kv-events-config: {publisher: zmq, hwm: 10}"]
+    (tmp_path / "c.yaml").write_text("\n".join(lines))
+    from_file = parse("--config", tmp_path / "c.yaml")
+    typed = parse("--enable-metrics", *(f"--{key}={text}" for key, text in ours.items()))
+    assert (typed.hang_timeout, typed.workers, typed.api_key) == (300, 3, "0123")
+    assert msgspec.structs.replace(from_file, engine_config={}) == typed
+    json_text = '{"publisher": "zmq", "hwm": 10}'
+    assert from_file.engine_config == theirs | {"kv-events-config": json_text}
+
+
+def test_a_kubernetes_service_link_is_not_taken_for_a_port(monkeypatch):
+    monkeypatch.setattr(serve_settings, "logger", Mock())
+    names = [f"SMG_SERVICER_{name}" for name in ("PORT", "METRICS_PORT", "HEALTH_PORT")]
+    settings = parse(**dict.fromkeys(names, "tcp://10.0.0.1:4000"))
+    assert (settings.port, settings.metrics_port, settings.health_port) == (30000, 30001, 30002)
+    assert [call.args[1] for call in serve_settings.logger.warning.call_args_list] == names[1:]
 
 
 @pytest.mark.parametrize(
@@ -94,9 +116,10 @@ def test_bad_settings(argv, environment, error):
     [
         ("- a list", "must map flag names"),
         ("a: [", "not valid YAML"),
-        ("api-key: 0123", "put it in quotes"),
+        ("api-key: [0123]", "put it in quotes"),
+        ("api-key: null", "has no value"),
         ("api-key:", "has no value"),
-        ("enable-metrics: 'no'", "must be true or false"),
+        ("enable-metrics: maybe", "must be true or false"),
     ],
 )
 def test_bad_files(tmp_path, text, error):

@@ -1,6 +1,7 @@
 """The verdict rules, as stories told to a tracker on an injected clock."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +15,7 @@ from smg_grpc_servicer.health.verdicts import (
     judge_rank,
     judge_services,
 )
+from smg_grpc_servicer.manager import ranks
 
 TIMEOUTS = Timeouts(stall=10, hang=180)
 stamps = itertools.count(1)
@@ -29,6 +31,18 @@ def no_new_load(tracker, now):
 
 def maintenance(budget):
     return lambda tracker, now: tracker.maintenance_began("Flush", budget, now)
+
+
+def unreadable_load(tracker, now):
+    tracker.saw_load(None, now)
+
+
+def call(tracker, now):
+    tracker.call_sent("Flush", 600, now)
+
+
+def nan(*, in_probe):
+    return lambda tracker, now: tracker.saw_nan(now, in_probe=in_probe)
 
 
 def probe_fails(tracker, now):
@@ -147,6 +161,50 @@ STORIES = {
         "",
     ),
     "a call does not hide a stall": ([(11, maintenance(600))], 12, "stalled", "silent"),
+    "a call that the rank took up": ([(1, call), (2, load())], 600, "maintenance", "Flush"),
+    "a call sent into a freeze": ([(9, call)], 10, "stalled", "silent"),
+    "a call that waits behind a wedged queue": (
+        [(1, call), *((second, load(queued=1)) for second in range(2, 11))],
+        10,
+        "stalled",
+        "never admitted",
+    ),
+    "slow steps that stream nothing": (
+        [(4 * step, load(running=1, steps=step)) for step in range(1, 9)],
+        41.9,
+        "busy",
+        "",
+    ),
+    "acknowledged, with no load sample to say why": (
+        [(5, probe), (8, ack), (8.2, unreadable_load)],
+        10,
+        "stalled",
+        "cannot be read",
+    ),
+    "acknowledged, long after the last sample": (
+        [(1, load(running=1)), (20, ack), (20.2, no_new_load)],
+        21,
+        "stalled",
+        "",
+    ),
+    "steps after a probe gave NaN": (
+        [(1, load()), (2, nan(in_probe=True)), (9, load(running=1, steps=5))],
+        11,
+        "stalled",
+        "not finite",
+    ),
+    "a long prefill after one request gave NaN": (
+        [(1, load()), (2, nan(in_probe=False)), (9, load(queued_tokens=9, steps=5))],
+        18,
+        "busy",
+        "",
+    ),
+    "a pause of our own": (
+        [(500, lambda tracker, now: tracker.was_not_watched(496, now))],
+        505.9,
+        "idle",
+        "",
+    ),
     "the wall clock jumps back": ([(1, load(stamp=1e9)), (9, load(stamp=5.0))], 18, "idle", ""),
     "the wall clock is far ahead": (
         [(1, load(stamp=1e12)), (9, no_new_load)],
@@ -206,3 +264,21 @@ def test_service_verdicts(phases, trouble, passing):
 @pytest.mark.parametrize("last", ["draining", "failed"])
 def test_the_last_two_phases_are_never_left(last):
     assert lifecycle_through(*SERVED, last, "loading", *SERVED, "draining", "failed").phase == last
+
+
+def test_a_probe_is_sent_again_only_if_the_loop_turns_without_it():
+    tracker = RankTracker(0, TIMEOUTS.stall, now=0)
+    probe(tracker, 5)
+    load()(tracker, 9)
+    assert not tracker.probe_is_due(500)
+    load()(tracker, 10)
+    assert tracker.probe_is_due(10)
+
+
+def test_unreadable_load_samples_are_logged_once(monkeypatch):
+    monkeypatch.setattr(ranks, "logger", Mock())
+    watched = ranks.Ranks(Mock(read_loads=lambda: [None]), 1, TIMEOUTS.stall, 0)
+    for second in range(30):
+        watched.step(second)
+    (logged,) = ranks.logger.error.call_args_list
+    assert "cannot be read" in logged.args[0]

@@ -1,0 +1,112 @@
+"""The verdicts on a whole server: its ranks, its own processes, and whether it takes requests."""
+
+from typing import NamedTuple
+
+from smg_grpc_servicer.health.evidence import RankEvidence
+from smg_grpc_servicer.health.lifecycle import Lifecycle
+from smg_grpc_servicer.health.pauses import PauseDetector
+from smg_grpc_servicer.health.verdicts import (
+    RankVerdict,
+    Timeouts,
+    Trouble,
+    Verdict,
+    judge_rank,
+    judge_services,
+    overdue_state,
+    rank_troubles,
+)
+
+# Connections go on landing on a frozen worker, so it is not given the whole hang timeout.
+_STALL_TIMEOUTS_UNTIL_KILLED = 3
+# A worker that has not said hello is still importing, which a cold disk makes slow.
+_LEAST_TIME_TO_IMPORT = 60.0
+
+
+class Judgement(NamedTuple):
+    ranks: list[RankVerdict]
+    services: dict[str, Verdict]
+
+
+class ServerWatch:
+    """Only `tick` and `saw_workers` change it, so asking for a verdict has no effect."""
+
+    def __init__(self, timeouts: Timeouts, tick: float, now: float) -> None:
+        self._timeouts = timeouts
+        self._pauses = PauseDetector(tick, timeouts.stall, now)
+        # The pauses of our own process since the request manager's last report, and their end.
+        self._paused_for, self._resumed_at = 0.0, now
+        self._workerless_since: float | None = None
+
+    def tick(self, reported_at: float, now: float) -> None:
+        if reported_at >= self._resumed_at:
+            self._paused_for = 0.0
+        if pause := self._pauses.tick(now):
+            self._paused_for, self._resumed_at = self._paused_for + pause, now
+            if self._workerless_since is not None:
+                self._workerless_since = min(now, self._workerless_since + pause)
+
+    def saw_workers(self, lifecycle: Lifecycle, now: float, *, can_serve: bool) -> None:
+        if can_serve or lifecycle.phase != "serving":
+            self._workerless_since = None
+        elif self._workerless_since is None:
+            self._workerless_since = now
+
+    def judge(
+        self,
+        lifecycle: Lifecycle,
+        evidence: list[RankEvidence],
+        reported_at: float,
+        dead_ranks: dict[int, str],
+        now: float,
+    ) -> Judgement:
+        """`evidence` is from the request manager's report of `reported_at`."""
+        as_of = now - self._unwatched(reported_at, now)
+        ranks = [self._judge_rank(each, lifecycle, dead_ranks, as_of) for each in evidence]
+        troubles = self._own_troubles(as_of - reported_at, now) if lifecycle.has_served else []
+        return Judgement(ranks, judge_services(lifecycle, troubles + rank_troubles(ranks)))
+
+    def _unwatched(self, reported_at: float, now: float) -> float:
+        """For how long since that report we were paused, and perhaps everyone else with us."""
+        latest = self._pauses.pause_before(now)
+        resumed_at = now if latest else self._resumed_at
+        return max(0.0, min(self._paused_for + latest, resumed_at - reported_at))
+
+    def _judge_rank(
+        self, evidence: RankEvidence, lifecycle: Lifecycle, dead: dict[int, str], now: float
+    ) -> RankVerdict:
+        if evidence.dp_rank in dead:
+            return RankVerdict(evidence.dp_rank, "dead", dead[evidence.dp_rank])
+        if not lifecycle.has_served:
+            # First steps can compile kernels for minutes; --warmup-timeout bounds those.
+            return RankVerdict(evidence.dp_rank, "starting")
+        return judge_rank(evidence, now, self._timeouts)
+
+    def _own_troubles(self, manager_silence: float, now: float) -> list[Trouble]:
+        troubles = []
+        if state := overdue_state(manager_silence, self._timeouts):
+            description = f"the request manager has been silent for {manager_silence:.1f} s"
+            troubles.append(Trouble(state, description))
+        if self._workerless_since is not None:
+            without = now - self._pauses.pause_before(now) - self._workerless_since
+            state = overdue_state(without, self._timeouts) or "stalled"
+            troubles.append(Trouble(state, "no worker is warm and answering"))
+        return troubles
+
+
+def refusal(services: dict[str, Verdict], *, accepts_while_draining: bool) -> str:
+    """Why new requests are refused; empty while they are taken."""
+    # A stalled rank may yet resume. Behind a hung one, retries would pile up without end.
+    for service in ("liveness", "startup"):
+        if not services[service].serving:
+            return services[service].reason
+    return "" if accepts_while_draining else "the server is draining"
+
+
+def worker_answers(silence: float, timeouts: Timeouts) -> bool:
+    return silence < timeouts.stall
+
+
+def worker_is_lost(silence: float, timeouts: Timeouts, *, said_hello: bool) -> bool:
+    if not said_hello:
+        return silence >= max(timeouts.hang, _LEAST_TIME_TO_IMPORT)
+    return silence >= min(timeouts.hang, timeouts.stall * _STALL_TIMEOUTS_UNTIL_KILLED)

@@ -1,0 +1,12 @@
+"""What fits the KV cache. A scheduler keeps a request that can never fit at its queue's head."""
+
+# Admission holds back a page, and two tokens.
+_SPARE_TOKENS = 2
+
+
+def longest_sequence(pool_tokens: int, page_size: int) -> int:
+    """The most tokens, prompt and output together, that an empty pool admits.
+
+    The prompt is rounded up to a page. After a retraction, so is the output so far with it.
+    """
+    return pool_tokens - page_size - (page_size - 1) - _SPARE_TOKENS

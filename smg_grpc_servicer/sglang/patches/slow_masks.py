@@ -1,0 +1,158 @@
+"""Gives up on a constraint whose token masks take long to build. The whole batch waits for them.
+
+Each sample has an allowance of time. A mask earns it a little and spends what it took, so an
+ordinary constraint never runs out, however long its answer is. One mask can take minutes and
+cannot be interrupted, so a step's masks are built on a thread that can be left behind.
+"""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from smg_grpc_servicer.sglang.patches.patching import replace, require
+from smg_grpc_servicer.sglang.versions import Sglang
+
+# CPU time, so that a throttled or paused process does not blame the request.
+_ALLOWANCE = 1.0
+_EARNED_BY_A_MASK = 0.02
+_LOOK_EVERY = 0.01
+_LOWEST_PRIORITY = 19
+TOO_SLOW = (
+    f"the constraint is too costly: its token masks took {_ALLOWANCE:g} s longer than the "
+    f"{_EARNED_BY_A_MASK * 1000:g} ms each that is allowed"
+)
+
+
+class _Step:
+    """The masks that one step still needs. An entry is a row's number and its grammar."""
+
+    def __init__(self, entries: list[Any], masks: Any) -> None:
+        self.entries = deque(entry for entry in entries if _allowance(entry.grammar) >= 0)
+        self.masks = masks
+        # Within a step the samples of one constraint share an allowance, or `n` would multiply it.
+        self._overspent: defaultdict[object, float] = defaultdict(float)
+
+    def time_for(self, grammar: Any) -> float:
+        shared = max(0.0, _ALLOWANCE - self._overspent[_text(grammar)])
+        return min(_allowance(grammar), shared) + _EARNED_BY_A_MASK
+
+    def charge(self, grammar: Any, spent: float) -> None:
+        excess = spent - _EARNED_BY_A_MASK
+        if excess > 0:
+            is_over = spent > self.time_for(grammar)
+            self._overspent[_text(grammar)] += excess
+            if is_over:
+                _give_up_on(grammar)
+                return
+        grammar.smg_allowance = min(_ALLOWANCE, _allowance(grammar) - excess)
+
+
+class _Builder:
+    """A thread that builds masks, until it is left behind in one."""
+
+    def __init__(self, fill: Callable[[list[Any], Any], None]) -> None:
+        self._fill = fill
+        self._steps: queue.SimpleQueue[_Step] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        # The grammar whose mask is being built, and the thread's CPU time when that began.
+        self._current: tuple[Any, float] | None = None
+        self._is_left_behind = False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def build(self, step: _Step) -> bool:
+        """False if this builder is lost, with some of the step's entries still to do."""
+        self._steps.put(step)
+        while True:
+            try:
+                error = self._outcomes.get(timeout=_LOOK_EVERY)
+            except queue.Empty:
+                if self._leave_behind_if_overdue(step):
+                    return False
+            else:
+                if error is not None:
+                    raise error
+                return True
+
+    def _leave_behind_if_overdue(self, step: _Step) -> bool:
+        ident, native_id = self._thread.ident, self._thread.native_id
+        assert ident is not None
+        assert native_id is not None
+        with self._lock:
+            if self._current is None:
+                return False
+            grammar, began = self._current
+            spent = time.clock_gettime(time.pthread_getcpuclockid(ident)) - began
+            if spent <= step.time_for(grammar):
+                return False
+            self._is_left_behind = True
+            step.charge(grammar, spent)
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, native_id, _LOWEST_PRIORITY)
+        return True
+
+    def _work(self) -> None:
+        import torch
+
+        while not self._is_left_behind:
+            step = self._steps.get()
+            try:
+                with torch.inference_mode(step.masks.is_inference()):
+                    self._build_entries(step)
+            except Exception as error:  # noqa: BLE001 - raised again in the scheduler's thread
+                self._outcomes.put(error)
+            else:
+                self._outcomes.put(None)
+
+    def _build_entries(self, step: _Step) -> None:
+        while step.entries:
+            entry, began = step.entries.popleft(), time.thread_time()
+            self._current = (entry.grammar, began)
+            self._fill([entry], step.masks)
+            with self._lock:
+                if self._is_left_behind:
+                    return
+                self._current = None
+            step.charge(entry.grammar, time.thread_time() - began)
+
+
+def bound_mask_time(sgl: Sglang) -> None:
+    fill = require(sgl.BaseGrammarObject, "fill_vocab_mask_batched")
+    builder: _Builder | None = None
+
+    def fill_within_allowances(entries: list[Any], masks: Any) -> None:
+        nonlocal builder
+        step = _Step(entries, masks)
+        while step.entries:
+            builder = builder or _Builder(fill)
+            if not builder.build(step):
+                builder = None
+
+    replace(sgl.BaseGrammarObject, "fill_vocab_mask_batched", staticmethod(fill_within_allowances))
+
+
+def is_given_up(grammar: Any) -> bool:
+    return _allowance(grammar) < 0
+
+
+def _allowance(grammar: Any) -> float:
+    seconds: float = getattr(grammar, "smg_allowance", _ALLOWANCE)
+    return seconds
+
+
+def _text(grammar: Any) -> object:
+    # With a reasoning parser, SGLang wraps each grammar in another.
+    return getattr(getattr(grammar, "grammar", grammar), "key_string", None)
+
+
+def _give_up_on(grammar: Any) -> None:
+    grammar.smg_allowance = -1.0
+    # A thread may still be in its matcher, so nothing else may touch that.
+    grammar.accept_token = grammar.rollback = lambda _: None
+    grammar.is_terminated = lambda: False

@@ -1,0 +1,110 @@
+"""Stands before a side port, so that idle connections cannot use up the supervisor's descriptors.
+
+gRPC and Python's HTTP server can only refuse the newest connection, which is the probe. The
+doorman takes every connection, and closes the one that has been quiet longest.
+"""
+
+import asyncio
+import contextlib
+import resource
+import socket
+
+# Connections that have sent nothing yet. They have a queue of their own, so that they cannot push
+# out a client that is watching.
+_MOST_SILENT = 64
+_BACKLOG = 4096
+_RETRY_ACCEPT_AFTER = 0.05
+
+# In the order of their last activity.
+_Guests = dict[asyncio.Task[None], None]
+
+
+class Doorman:
+    def __init__(self, host: str, port: int, inner_address: str, most: int) -> None:
+        """Relays to the Unix socket at `inner_address`. Raises OSError if it cannot listen."""
+        self._inner_address = inner_address
+        self._loop = asyncio.get_running_loop()
+        # A relayed connection takes three descriptors, and there are two side ports.
+        self._most = max(1, min(most, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 12))
+        self._silent: _Guests = {}
+        self._talking: _Guests = {}
+        listeners = _listen(host, port)
+        self.port: int = listeners[0].getsockname()[1]
+        self._accepting = [asyncio.create_task(self._accept(each)) for each in listeners]
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                try:
+                    client, _ = await self._loop.sock_accept(listener)
+                except OSError:
+                    await asyncio.sleep(_RETRY_ACCEPT_AFTER)
+                    continue
+                _admit(asyncio.create_task(self._serve(client)), self._silent, _MOST_SILENT)
+                # Lets the new task start, and the one that it pushed out close its socket.
+                await asyncio.sleep(0)
+
+    async def _serve(self, client: socket.socket) -> None:
+        guest = asyncio.current_task()
+        assert guest is not None
+        try:
+            with client, contextlib.suppress(OSError):
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                if greeting := await self._loop.sock_recv(client, 1 << 16):
+                    self._silent.pop(guest, None)
+                    _admit(guest, self._talking, self._most)
+                    await self._relay(guest, client, greeting)
+        finally:
+            self._silent.pop(guest, None)
+            self._talking.pop(guest, None)
+
+    async def _relay(self, guest: asyncio.Task[None], client: socket.socket, first: bytes) -> None:
+        with socket.socket(socket.AF_UNIX) as inner:
+            inner.setblocking(False)
+            inner.connect(self._inner_address)
+            await self._loop.sock_sendall(inner, first)
+            asking = asyncio.create_task(self._pump(guest, client, inner))
+            try:
+                await self._pump(guest, inner, client)
+            finally:
+                asking.cancel()
+                await asyncio.wait([asking])
+
+    async def _pump(
+        self, guest: asyncio.Task[None], source: socket.socket, to: socket.socket
+    ) -> None:
+        with contextlib.suppress(OSError):
+            while data := await self._loop.sock_recv(source, 1 << 16):
+                if guest in self._talking:
+                    self._talking[guest] = self._talking.pop(guest)
+                await self._loop.sock_sendall(to, data)
+        with contextlib.suppress(OSError):
+            to.shutdown(socket.SHUT_WR)
+
+
+def _admit(guest: asyncio.Task[None], guests: _Guests, most: int) -> None:
+    guests[guest] = None
+    if len(guests) > most:
+        quietest = next(iter(guests))
+        del guests[quietest]
+        quietest.cancel()
+
+
+def _listen(host: str, port: int) -> list[socket.socket]:
+    """As gRPC does for the serving port: a wildcard means both families, a name every address."""
+    if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+        both = socket.create_server(
+            ("::", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+        )
+        listeners = [both]
+    else:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        first, *others = dict.fromkeys((family, address[0]) for family, *_, address in found)
+        listeners = [socket.create_server((first[1], port), family=first[0], backlog=_BACKLOG)]
+        for family, address in others:
+            with contextlib.suppress(OSError):
+                same_port = (address, listeners[0].getsockname()[1])
+                listeners.append(socket.create_server(same_port, family=family, backlog=_BACKLOG))
+    for listener in listeners:
+        listener.setblocking(False)
+    return listeners

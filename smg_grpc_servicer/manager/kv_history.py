@@ -22,6 +22,8 @@ _KEPT_BYTES = 64 << 20
 _BATCH_OVERHEAD_BYTES = 200
 _BATCHES_PER_READ = 64
 _NUMBERS_PER_RANK = 1 << 53
+# The position of a subscriber that gets a snapshot first. Building one would delay its headers.
+_SNAPSHOT = -1
 # A read ends empty after this long, so that one whose subscriber left does not linger.
 _LONGEST_READ = 5.0
 
@@ -59,10 +61,36 @@ class KvHistory:
         rank.next_published = published_number + 1
         self._keep(dp_rank, payload)
 
-    async def subscribe(self, last_sequence: int) -> Result:
+    def subscribe(self, last_sequence: int) -> Result:
         """As `seek`, but with a snapshot where the history no longer reaches back to the start."""
-        if last_sequence or not self._first_position:
-            return self.seek(last_sequence)
+        if last_sequence == 0 and self._first_position:
+            return Result(kv_position=_SNAPSHOT)
+        return self.seek(last_sequence)
+
+    def seek(self, last_sequence: int) -> Result:
+        if last_sequence == 0:
+            return Result(kv_position=self._first_position)
+        if last_sequence not in self._resume_at:
+            # Only at this status does the router forget what it knew and start again.
+            raise RequestError(
+                "OUT_OF_RANGE",
+                f"sequence {last_sequence} is not in this server's history; start from 0",
+            )
+        return Result(kv_position=self._resume_at[last_sequence])
+
+    async def read(self, position: int) -> Result:
+        if position == _SNAPSHOT:
+            return await self._read_snapshot()
+        if position == self._end:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._appended.wait(), _LONGEST_READ)
+        if position < self._first_position:
+            raise RequestError("DATA_LOSS", "the subscriber fell behind the history; start from 0")
+        end = min(self._end, position + _BATCHES_PER_READ)
+        batches = [self._batches[each] for each in range(position, end)]
+        return Result(kv_batches=batches, kv_position=end)
+
+    async def _read_snapshot(self) -> Result:
         position = self._end
         states = [
             (dp_rank, rank.last_number, rank.unknown_before, rank.blocks.copy())
@@ -77,27 +105,6 @@ class KvHistory:
                 self._resume_at.pop(chunk.sequence, None)
             batches += chunks
         return Result(kv_batches=batches, kv_position=position)
-
-    def seek(self, last_sequence: int) -> Result:
-        if last_sequence == 0:
-            return Result(kv_position=self._first_position)
-        if last_sequence not in self._resume_at:
-            # Only at this status does the router forget what it knew and start again.
-            raise RequestError(
-                "OUT_OF_RANGE",
-                f"sequence {last_sequence} is not in this server's history; start from 0",
-            )
-        return Result(kv_position=self._resume_at[last_sequence])
-
-    async def read(self, position: int) -> Result:
-        if position == self._end:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._appended.wait(), _LONGEST_READ)
-        if position < self._first_position:
-            raise RequestError("DATA_LOSS", "the subscriber fell behind the history; start from 0")
-        end = min(self._end, position + _BATCHES_PER_READ)
-        batches = [self._batches[each] for each in range(position, end)]
-        return Result(kv_batches=batches, kv_position=end)
 
     def _keep(self, dp_rank: int, payload: bytes) -> None:
         rank = self._ranks[dp_rank]

@@ -128,7 +128,7 @@ class RequestManager:
             case calls.SeekKvEvents():
                 if not self._engine.publishes_kv_events:
                     raise RequestError("UNIMPLEMENTED", "KV events need --kv-events-config")
-                return await self._kv_history.subscribe(operation.last_sequence)
+                return self._kv_history.subscribe(operation.last_sequence)
             case calls.ReadKvEvents():
                 return await self._kv_history.read(operation.position)
 

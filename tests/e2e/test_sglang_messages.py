@@ -188,6 +188,15 @@ def test_each_sample_gets_a_bootstrap_room_of_its_own(sgl):
     assert inputs.probe("HEALTH_CHECK", 0).bootstrap_host == sgl.FAKE_BOOTSTRAP_HOST
 
 
+@pytest.mark.parametrize(("follows_room", "rank"), [(False, 1), (True, None)])
+def test_a_pin_holds_unless_the_operator_lets_the_room_decide(sgl, follows_room, rank):
+    facts = scripted_facts(disaggregation="prefill", dp_size=2, follows_room=follows_room)
+    work = Generate(input_ids=[1], sampling={}, dp_rank=1, bootstrap=Bootstrap("127.0.0.1", 1, 8))
+    inputs = Inputs(sgl, facts, None)
+    assert inputs.request("r", work, 0).routed_dp_rank == rank
+    assert inputs.probe("HEALTH_CHECK", 1).routed_dp_rank == 1
+
+
 def test_no_text_argument_is_reported_unless_it_is_known_to_be_public(sgl):
     names = sgl.prepare_server_args(["--model-path", "m"]).resolved_dict()
     reported = public_args(dict.fromkeys(names, "s3://user:hunter2@bucket/model?token=hunter2"))

@@ -74,7 +74,7 @@ async def snapshot_after(*events):
     history = KvHistory(kept_bytes=1000, first_number=1000)
     for published, batch in enumerate([*map(payload, events), *[payload()] * 10]):
         history.append(0, published, batch)
-    page = await history.subscribe(0)
+    page = await history.read(history.subscribe(0).kv_position)
     return history, page, [event_batch(batch) for batch in page.kv_batches]
 
 

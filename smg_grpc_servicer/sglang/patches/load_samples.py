@@ -45,27 +45,35 @@ def publish_evidence(sgl: Sglang, tick: float) -> None:
     def with_added_fields(get_loads: Any, inquirer: Any) -> Any:
         return sample(**msgspec.structs.asdict(get_loads(inquirer)), **added)
 
-    _count_steps(sgl, added, tick)
+    publisher = _Publisher(sgl, tick)
+    _count_steps(sgl, added, publisher)
     _watch_storage(sgl, added)
-    _publish_before_control_calls(sgl)
+    _publish_on_input(sgl, publisher)
 
 
-def _count_steps(sgl: Sglang, added: dict[str, Any], tick: float) -> None:
-    publish = require(sgl.Scheduler, "publish_load_snapshot")
-    published_at = 0.0
+class _Publisher:
+    def __init__(self, sgl: Sglang, tick: float) -> None:
+        self._publish = require(sgl.Scheduler, "publish_load_snapshot")
+        self._tick = tick
+        self._published_at = 0.0
 
+    def publish(self, scheduler: Any, *, however_soon: bool = False) -> None:
+        now = time.monotonic()
+        if however_soon or now - self._published_at >= self._tick:
+            self._published_at = now
+            self._publish(scheduler, force=True)
+
+
+def _count_steps(sgl: Sglang, added: dict[str, Any], publisher: _Publisher) -> None:
     @wrap(sgl.Scheduler, "process_batch_result")
     def count(process: Any, scheduler: Any, batch: Any, result: Any) -> None:
-        nonlocal published_at
         is_work = any(not req.rid.startswith(PROBE_PREFIX) for req in batch.reqs)
         process(scheduler, batch, result)
         if batch.forward_mode.is_idle():
             added["idle_steps"] += 1
         elif is_work:
             added["steps"] += 1
-        if (now := time.monotonic()) - published_at >= tick:
-            published_at = now
-            publish(scheduler, force=True)
+        publisher.publish(scheduler)
 
 
 def _watch_storage(sgl: Sglang, added: dict[str, Any]) -> None:
@@ -90,8 +98,9 @@ def _watch_storage(sgl: Sglang, added: dict[str, Any]) -> None:
         run(scheduler)
 
 
-def _publish_before_control_calls(sgl: Sglang) -> None:
-    """This sample tells a rank that is busy with our call from one that never took it up."""
+def _publish_on_input(sgl: Sglang, publisher: _Publisher) -> None:
+    """This sample starts a sleeping rank's clock when its work begins. It also tells a rank that
+    is busy with our control call from one that never took the call up."""
     calls = (
         *(sgl.FlushCacheReqInput, sgl.ProfileReq),
         *(sgl.LoadLoRAAdapterReqInput, sgl.UnloadLoRAAdapterReqInput),
@@ -99,6 +108,7 @@ def _publish_before_control_calls(sgl: Sglang) -> None:
 
     @wrap(sgl.Scheduler, "process_input_requests")
     def publish_first(process: Any, scheduler: Any, messages: list[Any]) -> Any:
-        if messages and any(isinstance(message, calls) for message in messages):
-            scheduler.publish_load_snapshot(force=True)
+        if messages:
+            is_call = any(isinstance(message, calls) for message in messages)
+            publisher.publish(scheduler, however_soon=is_call)
         return process(scheduler, messages)

@@ -10,6 +10,8 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # The oldest generator we support, so that the stubs load on every supported runtime.
 STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
+# ARGS may select tests from only one of two runs.
+OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
 
 .PHONY: install serve test test-compat lint stubs bench soak
 
@@ -19,8 +21,10 @@ serve: install
 	@folder=$$($(BIN)/python scripts/fetch_model.py $(MODEL)) && \
 	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) $(ARGS)
 
+# Scripted schedulers mostly wait, so two of those tests run at once. A real one needs both cores.
 test: install
-	$(BIN)/pytest tests/unit tests/contract tests/e2e $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/unit tests/contract $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/pytest tests/e2e $(ARGS) $(OR_NONE_SELECTED)
 
 # Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
 test-compat: install

@@ -19,6 +19,7 @@ from smg_grpc_servicer.ipc.link import Link, connect, listen
 from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
 from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
+from smg_grpc_servicer.manager.importing import postpone_collections, resume_collections
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.shm import args_segment
@@ -49,6 +50,7 @@ async def serve(instance: Instance, engine: Engine) -> None:
     supervisor.send(manager.step())
     supervisor.send(EngineLoaded(engine.facts))
     # Or each full collection walks all of SGLang's and torch's objects while tokens wait.
+    resume_collections()
     gc.freeze()
 
     def report() -> None:
@@ -76,5 +78,8 @@ def main() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+# The second name is this module's in a scheduler or the controller, which import SGLang next.
+if __name__ in ("__main__", "__mp_main__"):
+    postpone_collections()
 if __name__ == "__main__":
     main()

@@ -12,6 +12,7 @@ from typing import Any
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
+from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, versions
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
@@ -38,6 +39,7 @@ def launch(instance: Instance) -> SglangEngine:
     if settings.engine_args_fd is None:
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
     sgl = versions.import_sglang()
+    resume_collections()
     sgl.load_plugins()
     with _as_fatal("SGLang cannot start with these arguments"):
         if settings.engine_args_fd is None:

@@ -10,6 +10,7 @@ from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
+from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
 from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
@@ -54,6 +55,7 @@ class SchedulerMain:
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return
+        resume_collections()
         threading.stack_size(_THREAD_STACK_BYTES)
         CrashReporter(self.instance, name).listen_to(
             sgl.Scheduler.__module__, sgl.WatchdogRaw.__module__

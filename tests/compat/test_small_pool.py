@@ -63,7 +63,7 @@ def test_thousands_of_queued_samples_are_cancelled_at_once(servers, requests, sa
     began = time.monotonic()
     server.stub.Abort(pb.AbortRequest(request_id="many"))
     wait_until(lambda: queued() < 2, 2)
-    print(time.monotonic() - began)
+
     assert time.monotonic() - began < 2
     server.inject()
     for stream in streams:

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import tiny_gpt2
 from tests.support.server import Server, files_of, is_running
@@ -55,3 +56,13 @@ def test_an_sglang_that_lacks_what_we_need(tmp_path, version):
     assert f"SGLang {version} is not supported (ImportError: no resolving_view in" in error
     assert f"WARNING SGLang {version} is untested" in log
     assert "Traceback" not in log
+
+
+def test_weights_that_hold_nan_fail_the_warm_up(tmp_path):
+    broken = shutil.copytree(tiny_gpt2(), tmp_path / "model")
+    weights = {name: each.clone() for name, each in load_file(broken / "model.safetensors").items()}
+    weights["transformer.ln_f.bias"][0] = float("nan")
+    save_file(weights, broken / "model.safetensors", {"format": "pt"})
+    error, log = error_of(tmp_path, "--model-path", broken)
+    assert error == "error: warm-up failed: the model's logits are not finite"
+    assert "INFO serving" not in log

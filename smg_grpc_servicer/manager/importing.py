@@ -1,0 +1,18 @@
+"""Holds garbage collection back while SGLang is imported, where it takes a quarter of the time."""
+
+import gc
+
+_USUAL = gc.get_threshold()
+_RARE = (2_000_000, *_USUAL[1:])
+
+
+def postpone_collections() -> None:
+    gc.set_threshold(*_RARE)
+
+
+def resume_collections() -> None:
+    if gc.get_threshold() == _RARE:
+        gc.collect()
+        # What the imports made stays, so later collections need not walk it.
+        gc.freeze()
+        gc.set_threshold(*_USUAL)

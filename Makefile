@@ -29,7 +29,8 @@ test: install
 # Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
 test-compat: install
 	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
-	$(BIN)/pytest tests/compat $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m patient tests/compat $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/pytest -m "not patient" tests/compat $(ARGS) $(OR_NONE_SELECTED)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

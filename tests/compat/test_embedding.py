@@ -8,10 +8,12 @@ from tests.support.models import hub_model, tokenizer_of
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.patient
+
 
 def test_minilm_embeddings_match_transformers(tmp_path):
     folder = hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    with Server(tmp_path, "--model-path", folder, "--is-embedding", "--stall-timeout", 2) as server:
+    with Server(tmp_path, "--model-path", folder, "--is-embedding", "--stall-timeout", 4) as server:
         reference = AutoModel.from_pretrained(folder).eval()
         server.wait_ready()
         prompts = [

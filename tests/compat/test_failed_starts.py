@@ -9,6 +9,8 @@ from tests.support.models import tiny_gpt2
 from tests.support.server import Server, files_of, is_running
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.patient
+
 
 def error_of(tmp_path, *flags, **options):
     with Server(tmp_path, *flags, **options) as server:

@@ -12,6 +12,7 @@ from tests.support.faults import PLUGINS
 from tests.support.models import greedy_reference, reference_model, tiny_llama
 from tests.support.server import Server
 
+pytestmark = pytest.mark.patient
 PROMPT = [11, 222, 3333, 44]
 
 

@@ -8,6 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tests.support.models import hub_model
 from tests.support.server import Server
 
+pytestmark = pytest.mark.patient
+
 
 def test_a_sequence_classifier_scores_pairs_as_transformers_does(tmp_path):
     folder = hub_model("cross-encoder/ms-marco-MiniLM-L6-v2")

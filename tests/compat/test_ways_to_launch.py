@@ -1,5 +1,6 @@
 """SGLang 0.5.x, SGLang's own commands, and installs made outside the checkout."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -50,72 +51,72 @@ def post(server, route, **body):
         return response.status
 
 
-@pytest.mark.parametrize(
-    ("version", "switch"), [("0.5.23", "--smg-grpc-mode"), ("0.5.21", "--grpc-mode")]
-)
-def test_sglangs_own_launcher_runs_us(installs, tmp_path, version, switch):
-    command = (installs[version] / "python", "-m", "sglang.launch_server")
-    flags = (
-        "--model-path",
-        distilgpt2(),
-        switch,
-        "--enable-metrics",
-        "--chunked-prefill-size",
-        8,
-        *CPU_FLAGS,
-    )
+@pytest.fixture(scope="module")
+def launched(installs, tmp_path_factory):
+    """Started together, since a start keeps only one core busy."""
+    directory = tmp_path_factory.mktemp("launched")
+    flags = ("--model-path", distilgpt2(), "--enable-metrics", "--chunked-prefill-size", 8)
     # The warm-up's prompt takes several chunks.
     env = {"SMG_SERVICER_STALL_TIMEOUT": "2", "SMG_SERVICER_WARMUP_PROMPT_LENGTHS": "128"}
-    with Server(tmp_path, *flags, command=command, env=env, cwd=tmp_path) as server:
-        server.wait_ready()
-        assert server.stub.GetServerInfo(pb.GetServerInfoRequest()).sglang_version == version
-        assert "1 x 128 tokens" in server.status().warmup.workers[0].steps_run
-        assert server.generate(range(10, 30)).cached_tokens == 0
-        assert server.pids("supervisor") == [server.process.pid]
-        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-
-        prompt = encode("The capital of France is")
-        complete = server.generate(prompt, 8, return_logprob=True, top_logprobs_num=2)
-        assert list(complete.output_ids) == greedy_reference(
-            reference_model(distilgpt2()), prompt, 8
-        )
-        assert (complete.prompt_tokens, len(complete.output_logprobs.top_logprobs)) == (
-            len(prompt),
-            8,
-        )
-        assert server.generate(prompt).cached_tokens == len(prompt) - 1
-        longest = server.stub.GetModelInfo(pb.GetModelInfoRequest()).max_req_input_len
-        assert server.generate([7] * longest, 1).completion_tokens == 1
-        assert server.metric("health_signals_total", kind="requestless") > 0
-        assert "readiness fails" not in server.log
-        for regex, words in (
-            (r"a[^\s\S]", "no token satisfies"),
-            (r"(\w+ ?){1,50}\.", "too costly"),
-        ):
-            sampling = {"regex": regex, "temperature": 0.7, "top_p": 0.9}
-            code, details = failure(server.stream, prompt, 40, sampling=sampling)
-            assert (code, words in details) == ("FAILED_PRECONDITION", True)
-        stream = server.stream(tokens=1000, request_id="long", sampling={"n": 4})
-        next(stream)
-        server.stub.Abort(pb.AbortRequest(request_id="long"))
-        assert completes(stream)[0].finish_reason == "abort"
-        assert server.stub.FlushCache(common.FlushCacheRequest()).success
-        with server.frozen("scheduler"):
-            wait_until(lambda: server.check("readiness") is False, 3)
-        server.wait_ready(10)
-
-        assert server.metric("sglang:max_total_num_tokens") == 8192
-        assert post(server, "/start_profile", output_dir=str(tmp_path), activities=["CPU"]) == 200
-        assert post(server, "/stop_profile") == 200
-        assert list(tmp_path.glob("*.trace.json.gz"))
-        with nothing_left_of(server):
-            server.process.terminate()
-            assert server.wait_exit() == 0
+    with contextlib.ExitStack() as running:
+        servers = {}
+        for version, switch in (("0.5.23", "--smg-grpc-mode"), ("0.5.21", "--grpc-mode")):
+            command = (installs[version] / "python", "-m", "sglang.launch_server", switch)
+            server = Server(directory, *flags, *CPU_FLAGS, command=command, env=env, cwd=directory)
+            servers[version] = running.enter_context(server)
+        yield {version: server.wait_ready() for version, server in servers.items()}
 
 
-@pytest.mark.parametrize("version", ["0.5.21", "0.5.23"])
-def test_sglang_serve_runs_us(installs, tmp_path, version):
+@pytest.mark.parametrize("version", ["0.5.23", "0.5.21"])
+def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
+    server = launched[version]
+    assert server.stub.GetServerInfo(pb.GetServerInfoRequest()).sglang_version == version
+    assert "1 x 128 tokens" in server.status().warmup.workers[0].steps_run
+    assert server.generate(range(10, 30)).cached_tokens == 0
+    assert server.pids("supervisor") == [server.process.pid]
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+    prompt = encode("The capital of France is")
+    complete = server.generate(prompt, 8, return_logprob=True, top_logprobs_num=2)
+    assert list(complete.output_ids) == greedy_reference(reference_model(distilgpt2()), prompt, 8)
+    assert (complete.prompt_tokens, len(complete.output_logprobs.top_logprobs)) == (
+        len(prompt),
+        8,
+    )
+    assert server.generate(prompt).cached_tokens == len(prompt) - 1
+    longest = server.stub.GetModelInfo(pb.GetModelInfoRequest()).max_req_input_len
+    assert server.generate([7] * longest, 1).completion_tokens == 1
+    assert server.metric("health_signals_total", kind="requestless") > 0
+    assert "readiness fails" not in server.log
+    dead_end = {"regex": "(yes|no)", "min_new_tokens": 8, "temperature": 0.7, "top_p": 0.9}
+    slow = {"regex": r"(\w+ ?){1,50}\."}
+    for sampling, words in ((dead_end, "no token satisfies"), (slow, "too costly")):
+        code, details = failure(server.stream, prompt, 40, sampling=sampling)
+        assert (code, words in details) == ("FAILED_PRECONDITION", True)
+    stream = server.stream(tokens=1000, request_id="long", sampling={"n": 4})
+    next(stream)
+    server.stub.Abort(pb.AbortRequest(request_id="long"))
+    assert completes(stream)[0].finish_reason == "abort"
+    assert server.stub.FlushCache(common.FlushCacheRequest()).success
+    with server.frozen("scheduler"):
+        wait_until(lambda: server.check("readiness") is False, 3)
+    server.wait_ready(10)
+
+    assert server.metric("sglang:max_total_num_tokens") == 8192
+    assert post(server, "/start_profile", output_dir=str(tmp_path), activities=["CPU"]) == 200
+    assert post(server, "/stop_profile") == 200
+    assert list(tmp_path.glob("*.trace.json.gz"))
+    with nothing_left_of(server):
+        server.process.terminate()
+        assert server.wait_exit() == 0
+
+
+def test_sglang_serve_runs_us(installs, tmp_path):
     """The same command on 1.0.1 starts the server of test_llama_and_lora.py."""
-    command = (installs[version] / "sglang", "serve", "--model-type", "smg")
-    with Server(tmp_path, distilgpt2(), command=command, cwd=tmp_path) as server:
-        assert server.wait_ready().generate().completion_tokens == 4
+    commands = [(folder / "sglang", "serve", "--model-type", "smg") for folder in installs.values()]
+    with (
+        Server(tmp_path, distilgpt2(), command=commands[0], cwd=tmp_path) as first,
+        Server(tmp_path, "--model-path", distilgpt2(), command=commands[1], cwd=tmp_path) as second,
+    ):
+        for server in (first, second):
+            assert server.wait_ready().generate().completion_tokens == 4

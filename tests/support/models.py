@@ -1,8 +1,10 @@
 """The models that tests and benchmarks load: small public ones, and tiny random ones."""
 
+import contextlib
 import functools
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 from scripts.fetch_model import fetch_model
@@ -42,12 +44,13 @@ def built_once(build):
         if not path.exists():
             import torch
 
-            draft = path.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(".draft", dir=path.parent))
             torch.manual_seed(0)
             build(draft)
-            draft.rename(path)
+            # A test that runs beside this one may have been quicker.
+            with contextlib.suppress(OSError):
+                draft.rename(path)
         return str(path)
 
     return folder

@@ -65,3 +65,22 @@ def disturb_the_surroundings():
 
     DataParallelController.dispatching_with_trace = dispatch_or_raise
     Scheduler._get_new_batch_prefill_raw = admit_or_not
+
+
+def slow_the_storage():
+    """HiCache's real prefetch, from files that take as long to look up as the script says."""
+    from sglang.srt.mem_cache.hicache_storage import HiCacheFile
+    from sglang.srt.mem_cache.pool_host import common
+
+    def slowed(look_up):
+        def look_up_slowly(*args, **kwargs):
+            while script().get("storage_blocks"):
+                time.sleep(0.01)
+            return look_up(*args, **kwargs)
+
+        return look_up_slowly
+
+    HiCacheFile.batch_exists = slowed(HiCacheFile.batch_exists)
+    HiCacheFile.batch_exists_v2 = slowed(HiCacheFile.batch_exists_v2)
+    # This pins the host cache, which needs a GPU driver.
+    common._cuda_host_register = lambda *args, **kwargs: None

@@ -13,6 +13,7 @@ class UnreadStreams:
     def __init__(self) -> None:
         # The writes under way, oldest first, and when each began.
         self._writes: dict[asyncio.Timeout, float] = {}
+        self._being_ended: dict[asyncio.Timeout, asyncio.Event] = {}
 
     async def write(self, writing: Awaitable[None]) -> None:
         """Raises RequestError if the stream is ended meanwhile."""
@@ -29,6 +30,8 @@ class UnreadStreams:
             ) from None
         finally:
             self._writes.pop(ending, None)
+            if ended := self._being_ended.pop(ending, None):
+                ended.set()
 
     async def end_oldest(self) -> bool:
         """False if no client has been that slow."""
@@ -36,8 +39,7 @@ class UnreadStreams:
         if ending is None or time.monotonic() - self._writes[ending] < _PATIENCE:
             return False
         del self._writes[ending]
+        ended = self._being_ended[ending] = asyncio.Event()
         ending.reschedule(0)
-        # One turn of the loop cancels the write, and in the next its handler ends.
-        for _ in range(3):
-            await asyncio.sleep(0)
+        await ended.wait()
         return True

@@ -7,6 +7,9 @@ import threading
 from collections.abc import Iterator
 
 _GROWTH_WORTH_A_TRIM = 32 << 20
+# A trim can fall while gRPC is receiving the next large request, so one that frees too little is
+# tried again at this many calls before what remains is taken to be in use.
+_ATTEMPTS = 40
 
 
 @contextlib.contextmanager
@@ -30,13 +33,17 @@ class HeapTrimmer:
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._trimmed_to = _resident_bytes()
+        self._attempts = 0
 
     def trim_if_grown(self) -> None:
         resident = _resident_bytes()
         if self._trim and resident - self._trimmed_to > _GROWTH_WORTH_A_TRIM:
             self._trim(0)
-            self._trimmed_to = _resident_bytes()
+            self._attempts += 1
+            if self._attempts == _ATTEMPTS:
+                self._trimmed_to, self._attempts = _resident_bytes(), 0
         else:
+            self._attempts = 0
             self._trimmed_to = min(self._trimmed_to, resident)
 
 

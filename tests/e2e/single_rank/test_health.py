@@ -25,9 +25,11 @@ def test_a_long_chunked_prefill_stays_ready(server):
     signals = server.metric("health_signals_total", kind="requestless")
     began = time.monotonic()
     # Only the last chunk of a prefill makes output.
-    answer = concurrent.futures.ThreadPoolExecutor(1).submit(server.generate, range(1000, 2000), 1)
-    holds_until(lambda: server.check("readiness"), answer.done, 120)
-    assert answer.result().prompt_tokens == 1000
+    with server.fault(step_time=0.2):
+        prompt = range(1000, 1200)
+        answer = concurrent.futures.ThreadPoolExecutor(1).submit(server.generate, prompt, 1)
+        holds_until(lambda: server.check("readiness"), answer.done, 120)
+    assert answer.result().prompt_tokens == 200
     assert time.monotonic() - began > 2 * STALL
     assert server.metric("health_signals_total", kind="requestless") > signals
 

@@ -70,6 +70,7 @@ class Contender(Server):
 @contextlib.contextmanager
 def running(name, directory):
     flags = ["--model-path", tiny_gpt2(), *CPU_FLAGS, "--max-total-tokens", 32768]
+    flags.append("--disable-overlap-schedule")
     env = {}
     if name == FLOOR:
         command, flags = (sys.executable, ROOT / "benchmarks" / "floor.py"), []

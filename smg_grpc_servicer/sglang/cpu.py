@@ -51,6 +51,8 @@ def share_cores(args: Any) -> None:
     shares = [cores[rank::ranks] or [cores[rank % len(cores)]] for rank in range(ranks)]
     binding = "|".join(",".join(map(str, share)) for share in shares)
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", binding)
+    # Each rank would start a thread for every core, and they would spin waiting for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(map(len, shares))))
     # torch's CUDA build ships NCCL, which SGLang would load and fail on.
     os.environ.setdefault("SGLANG_NCCL_SO_PATH", "/nonexistent")
 

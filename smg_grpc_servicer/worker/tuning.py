@@ -10,6 +10,8 @@ _GROWTH_WORTH_A_TRIM = 32 << 20
 # A trim can fall while gRPC is receiving the next large request, so one that frees too little is
 # tried again at this many calls before what remains is taken to be in use.
 _ATTEMPTS = 40
+# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_LIMITS = {-1: 4 << 20, -3: 1 << 20}
 
 
 @contextlib.contextmanager
@@ -31,7 +33,12 @@ class HeapTrimmer:
     """glibc keeps the freed pieces of a large request, which can be hundreds of MiB."""
 
     def __init__(self) -> None:
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        libc = ctypes.CDLL(None)
+        self._trim = getattr(libc, "malloc_trim", None)
+        # Left alone, glibc raises these after a large request, to keep 64 MiB for each thread
+        # where no trim reaches.
+        for option, size in _MALLOC_LIMITS.items() if self._trim else ():
+            libc.mallopt(option, size)
         self._trimmed_to = _resident_bytes()
         self._attempts = 0
 

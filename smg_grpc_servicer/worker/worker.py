@@ -178,8 +178,7 @@ class Worker:
                 self._service.bulletin = message
                 self._board.post(ServerStatus.FromString(message.status), message.sent_at)
                 self._report()
-                if not self._in_flight():
-                    self._heap.trim_if_grown()
+                self._heap.trim_if_grown()
                 if self._leaving and (self._leaving.done() or not self._in_flight()):
                     self._stop(_LEFT)
             case Welcome():

@@ -61,7 +61,9 @@ class ServerWatch:
     ) -> Judgement:
         """`evidence` is from the request manager's report of `reported_at`."""
         as_of = now - self._unwatched(reported_at, now)
-        ranks = [self._judge_rank(each, lifecycle, dead_ranks, as_of) for each in evidence]
+        ranks = [
+            self._judge_rank(each, lifecycle, dead_ranks, reported_at, as_of) for each in evidence
+        ]
         troubles = self._own_troubles(as_of - reported_at, now) if lifecycle.has_served else []
         return Judgement(ranks, judge_services(lifecycle, troubles + rank_troubles(ranks)))
 
@@ -72,25 +74,38 @@ class ServerWatch:
         return max(0.0, min(self._paused_for + latest, resumed_at - reported_at))
 
     def _judge_rank(
-        self, evidence: RankEvidence, lifecycle: Lifecycle, dead: dict[int, str], now: float
+        self,
+        evidence: RankEvidence,
+        lifecycle: Lifecycle,
+        dead: dict[int, str],
+        reported_at: float,
+        now: float,
     ) -> RankVerdict:
         if evidence.dp_rank in dead:
             return RankVerdict(evidence.dp_rank, "dead", dead[evidence.dp_rank])
         if not lifecycle.has_served:
             # First steps can compile kernels for minutes; --warmup-timeout bounds those.
             return RankVerdict(evidence.dp_rank, "starting")
-        return judge_rank(evidence, now, self._timeouts)
+        verdict = judge_rank(evidence, now, self._timeouts)
+        is_unreported = now - reported_at >= self._timeouts.stall / 2
+        if is_unreported and verdict.state in ("stalled", "hung"):
+            # Its evidence ages because no newer comes, which is not the rank's doing.
+            return verdict._replace(reason=_manager_is_silent(now - reported_at))
+        return verdict
 
     def _own_troubles(self, manager_silence: float, now: float) -> list[Trouble]:
         troubles = []
         if state := overdue_state(manager_silence, self._timeouts):
-            description = f"the request manager has been silent for {manager_silence:.1f} s"
-            troubles.append(Trouble(state, description))
+            troubles.append(Trouble(state, _manager_is_silent(manager_silence)))
         if self._workerless_since is not None:
             without = now - self._pauses.pause_before(now) - self._workerless_since
             state = overdue_state(without, self._timeouts) or "stalled"
             troubles.append(Trouble(state, "no worker is warm and answering"))
         return troubles
+
+
+def _manager_is_silent(seconds: float) -> str:
+    return f"the request manager has been silent for {seconds:.1f} s"
 
 
 def refusal(services: dict[str, Verdict], *, accepts_while_draining: bool) -> str:

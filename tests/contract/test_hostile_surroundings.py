@@ -148,7 +148,9 @@ def test_workers_are_replaced_after_a_cleaner_has_removed_our_files(start):
 
 
 def test_sighup_drains_unless_it_is_ignored(start):
-    server = start(script={"step_time": 0.01})
+    # The tests themselves may run under nohup.
+    command = ("env", "--default-signal=HUP", *CLI, "serve")
+    server = start(script={"step_time": 0.01}, command=command)
     stream = server.stream(tokens=100)
     next(stream)
     with nothing_left_of(server):

@@ -63,6 +63,12 @@ def test_troubles_of_our_own_processes(fault, seconds, passing, reason):
     assert story.run(TICK).passing() == ["readiness", "liveness"]
 
 
+def test_a_rank_is_not_blamed_for_the_request_managers_silence():
+    story = Story().run(1).run(2, rank=False).run(8, manager=False)
+    reason = "rank 0 is stalled: the request manager has been silent for 8.0 s"
+    assert story.judge().services["readiness"] == (False, reason)
+
+
 def test_asking_for_a_verdict_changes_nothing():
     story = Story().run(5, workers=False)
     before = copy.deepcopy(story.watch)

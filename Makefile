@@ -19,7 +19,8 @@ install: .venv/.sglang-$(SGLANG)
 
 serve: install
 	@folder=$$($(BIN)/python scripts/fetch_model.py $(MODEL)) && \
-	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) $(ARGS)
+	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) \
+		--engine-restarts 3 $(ARGS)
 
 # Scripted schedulers mostly wait, so two of those tests run at once. A real one needs both cores.
 test: install

@@ -1,5 +1,6 @@
 """Errors that say whose fault it is."""
 
+import json
 from typing import Literal
 
 # Names of grpc.StatusCode members. They are strings so that they can cross our sockets.
@@ -19,6 +20,8 @@ Code = Literal[
     "UNIMPLEMENTED",
 ]
 Trailers = tuple[tuple[str, str], ...]
+
+NEEDS_ONE_NODE = "needs a server on one node: several restart together only as a group"
 
 
 class FatalError(Exception):
@@ -42,6 +45,11 @@ def invalid(message: str) -> RequestError:
 def encodable(text: str) -> str:
     """Python's strings can hold lone surrogates, which no message of ours can carry."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def quoted(text: str) -> str:
+    """A caller's text for a log line, where it must not pass for anything else."""
+    return json.dumps(text)
 
 
 def one_line(error: BaseException) -> str:

@@ -35,6 +35,11 @@ class Instance(msgspec.Struct, frozen=True):
         return os.path.join(self.runtime_dir, "manager")
 
     @property
+    def engine_dir(self) -> str:
+        """For the files of one engine. A restart empties it."""
+        return os.path.join(self.runtime_dir, "engine")
+
+    @property
     def engine_metrics_dir(self) -> str:
         return os.path.join(self.runtime_dir, "metrics")
 

@@ -20,6 +20,13 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     drain_delay: float = 0.0
     drain_timeout: float = 60.0
 
+    engine_restarts: int = 0
+    resume_timeout: float = 120.0
+    # None derives it from how long the first start took.
+    restart_timeout: float | None = None
+    release_on_stall: str = "off"
+    standby: str = "on"
+
     skip_server_warmup: bool = False
     warmup_timeout: float = 600.0
     warmup_budget: float = 60.0

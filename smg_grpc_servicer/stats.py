@@ -33,6 +33,7 @@ class RequestStats(msgspec.Struct):
     image_requests: dict[str, int] = {}
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    resumed: int = 0
     first_token: Histogram = msgspec.field(default_factory=Histogram)
     inter_token: Histogram = msgspec.field(default_factory=Histogram)
     end_to_end: Histogram = msgspec.field(default_factory=Histogram)
@@ -52,6 +53,7 @@ class RequestStats(msgspec.Struct):
             self.count_images(transport, requests)
         self.prompt_tokens += other.prompt_tokens
         self.generated_tokens += other.generated_tokens
+        self.resumed += other.resumed
         self.first_token.add(other.first_token)
         self.inter_token.add(other.inter_token)
         self.end_to_end.add(other.end_to_end)

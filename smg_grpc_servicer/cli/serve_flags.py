@@ -85,6 +85,8 @@ _count = _number(int, 1, 2**31 - 1, "a whole number of at least 1")
 _mebibytes = _number(int, 1, 2047, "a whole number of MiB from 1 to 2047")
 _timeout = _number(float, 0.1, 1e9, "a number of seconds of at least 0.1")
 _delay = _number(float, 0, 1e9, "a number of seconds of at least 0")
+_from_zero = _number(int, 0, 2**31 - 1, "0 or more")
+_on_or_off = _choice("on", "off")
 
 OWN_FLAGS = (
     Flag(
@@ -100,9 +102,18 @@ OWN_FLAGS = (
     Flag("control_timeout", _timeout, "the most seconds that a flush, profile or LoRA call gets"),
     Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM"),
     Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
+    Flag("engine_restarts", _from_zero, "restarts in place allowed in an hour (default: 0)"),
+    Flag("resume_timeout", _timeout, "seconds for which a request waits for a restart"),
+    Flag(
+        "restart_timeout",
+        _timeout,
+        "seconds until a restart fails (default: twice the first start, and at least 120)",
+    ),
+    Flag("release_on_stall", _on_or_off, "on gives up, at a stall, requests that sent nothing"),
+    Flag("standby", _on_or_off, "off saves the memory of the processes that wait for a restart"),
     Flag("warmup_timeout", _timeout, "seconds until a worker's warm-up fails"),
     Flag("warmup_budget", _delay, "seconds after which no further engine shape is warmed"),
-    Flag("warmup_image", _choice("on", "off"), "off leaves the image out of the warm-up"),
+    Flag("warmup_image", _on_or_off, "off leaves the image out of the warm-up"),
     Flag(
         "warmup_features",
         _choice("auto", "on", "off"),
@@ -120,7 +131,7 @@ OWN_FLAGS = (
 SHARED_FLAGS = (
     Flag("host", _text, "address of all three ports"),
     Flag("port", _port, "the serving port"),
-    Flag("node_rank", _number(int, 0, 2**31 - 1, "0 or more"), "above 0, this node follows node 0"),
+    Flag("node_rank", _from_zero, "above 0, this node follows node 0"),
     Flag("log_level", _log_level, "log level"),
     Flag("enable_metrics", None, "add SGLang's own series to /metrics"),
     Flag("skip_server_warmup", None, "turn ready without a warm-up"),

@@ -14,7 +14,7 @@ from smg_grpc_servicer.cli.serve_flags import (
     environment_variable,
     parse_switch,
 )
-from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
 from smg_grpc_servicer.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -147,6 +147,8 @@ def _check_together(settings: Settings) -> None:
             f"--hang-timeout ({settings.hang_timeout:g}) must be longer than "
             f"--stall-timeout ({settings.stall_timeout:g})"
         )
+    if settings.engine_restarts and settings.is_follower:
+        raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
     wants_tls = settings.ssl_certfile or settings.ssl_keyfile or settings.ssl_ca_certs
     if (wants_tls or settings.enable_ssl_refresh) and not (
         settings.ssl_certfile and settings.ssl_keyfile

@@ -14,6 +14,7 @@ from smg_grpc_servicer.cli import client
 from smg_grpc_servicer.proto.status_pb2 import (
     GetStatusRequest,
     Rank,
+    RecoveryStatus,
     ServerStatus,
     WatchStatusRequest,
 )
@@ -90,7 +91,20 @@ def render(status: ServerStatus) -> Group:
         ),
         _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
     )
-    return Group(heading, *(table for table in tables if table.row_count), *_warmup_steps(status))
+    notes = (*_warmup_steps(status), *_recovery(status.recovery))
+    return Group(heading, *(table for table in tables if table.row_count), *notes)
+
+
+def _recovery(recovery: RecoveryStatus) -> list[Text]:
+    if not (recovery.restarts_allowed or recovery.restarts):
+        return []
+    lines = [
+        f"Engine restarts: {recovery.restarts}, with {recovery.restarts_left} of "
+        f"{recovery.restarts_allowed} left this hour. Standby: {recovery.standby}. Requests held: "
+        f"{recovery.requests_held}, quarantined: {recovery.requests_quarantined}",
+        recovery.last_cause and f"Last restart: {recovery.last_cause}",
+    ]
+    return [Text(line) for line in lines if line]
 
 
 def _warmup_steps(status: ServerStatus) -> list[Text]:

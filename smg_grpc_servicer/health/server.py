@@ -25,6 +25,8 @@ _LEAST_TIME_TO_IMPORT = 60.0
 class Judgement(NamedTuple):
     ranks: list[RankVerdict]
     services: dict[str, Verdict]
+    # The worst of what a new engine would mend.
+    engine_trouble: Trouble | None = None
 
 
 class ServerWatch:
@@ -64,8 +66,13 @@ class ServerWatch:
         ranks = [
             self._judge_rank(each, lifecycle, dead_ranks, reported_at, as_of) for each in evidence
         ]
-        troubles = self._own_troubles(as_of - reported_at, now) if lifecycle.has_served else []
-        return Judgement(ranks, judge_services(lifecycle, troubles + rank_troubles(ranks)))
+        of_engine = rank_troubles(ranks)
+        silence = as_of - reported_at
+        if lifecycle.engine_is_warm and (state := overdue_state(silence, self._timeouts)):
+            of_engine.insert(0, Trouble(state, _manager_is_silent(silence)))
+        services = judge_services(lifecycle, of_engine + self._worker_troubles(now))
+        worst = max(of_engine, key=lambda trouble: trouble.state != "stalled", default=None)
+        return Judgement(ranks, services, worst)
 
     def _unwatched(self, reported_at: float, now: float) -> float:
         """For how long since that report we were paused, and perhaps everyone else with us."""
@@ -83,7 +90,7 @@ class ServerWatch:
     ) -> RankVerdict:
         if evidence.dp_rank in dead:
             return RankVerdict(evidence.dp_rank, "dead", dead[evidence.dp_rank])
-        if not lifecycle.has_served:
+        if not lifecycle.engine_is_warm:
             # First steps can compile kernels for minutes; --warmup-timeout bounds those.
             return RankVerdict(evidence.dp_rank, "starting")
         verdict = judge_rank(evidence, now, self._timeouts)
@@ -93,15 +100,12 @@ class ServerWatch:
             return verdict._replace(reason=_manager_is_silent(now - reported_at))
         return verdict
 
-    def _own_troubles(self, manager_silence: float, now: float) -> list[Trouble]:
-        troubles = []
-        if state := overdue_state(manager_silence, self._timeouts):
-            troubles.append(Trouble(state, _manager_is_silent(manager_silence)))
-        if self._workerless_since is not None:
-            without = now - self._pauses.pause_before(now) - self._workerless_since
-            state = overdue_state(without, self._timeouts) or "stalled"
-            troubles.append(Trouble(state, "no worker is warm and answering"))
-        return troubles
+    def _worker_troubles(self, now: float) -> list[Trouble]:
+        if self._workerless_since is None:
+            return []
+        without = now - self._pauses.pause_before(now) - self._workerless_since
+        state = overdue_state(without, self._timeouts) or "stalled"
+        return [Trouble(state, "no worker is warm and answering")]
 
 
 def _manager_is_silent(seconds: float) -> str:

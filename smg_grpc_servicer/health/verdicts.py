@@ -5,10 +5,10 @@ that clock, because a queue that is never admitted also turns. Only work stops i
 nothing to do, a peer or storage to wait for, or a control call of ours.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from smg_grpc_servicer.health.evidence import RankEvidence
-from smg_grpc_servicer.health.lifecycle import Lifecycle
+from smg_grpc_servicer.health.lifecycle import Lifecycle, Phase
 
 RankState = Literal[
     "starting", "idle", "busy", "maintenance", "waiting_on_peer", "stalled", "hung", "dead"
@@ -44,23 +44,24 @@ class Trouble(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    needs_serving_phase: bool
+    passes_in: tuple[Phase, ...]
     fails_on: tuple[RankState, ...]
 
 
-_READINESS = _Rule(True, ("dead", "hung", "stalled"))
+_READINESS = _Rule(("serving",), ("dead", "hung", "stalled"))
 _RULES = {
-    "liveness": _Rule(False, ("dead", "hung")),
+    "liveness": _Rule(get_args(Phase), ("dead", "hung")),
     "readiness": _READINESS,
     SCHEDULER_SERVICE: _READINESS,
     # Used both for liveness and for "has it started", so it sits between the two.
-    "": _Rule(True, ("dead", "hung")),
+    "": _Rule(("serving", "recovering"), ("dead", "hung")),
 }
 
 _PHASE_REASONS = {
     "loading": "the model is loading",
     "warming": "warm-up is running",
     "serving": "serving",
+    "recovering": "the engine is restarting",
     "draining": "the server is draining",
 }
 
@@ -117,13 +118,19 @@ def rank_troubles(ranks: list[RankVerdict]) -> list[Trouble]:
     ]
 
 
+def restarting(cause: str) -> str:
+    return f"{_PHASE_REASONS['recovering']}: {cause}"
+
+
 def judge_services(lifecycle: Lifecycle, troubles: list[Trouble]) -> dict[str, Verdict]:
     phase_reason = lifecycle.failure or _PHASE_REASONS[lifecycle.phase]
+    if lifecycle.phase == "recovering":
+        phase_reason = restarting(lifecycle.outage)
     started = lifecycle.has_served
     verdicts = {"startup": Verdict(started, "warm-up has finished" if started else phase_reason)}
     for service, rule in _RULES.items():
         causes = [trouble.description for trouble in troubles if trouble.state in rule.fails_on]
-        if lifecycle.failure or (rule.needs_serving_phase and lifecycle.phase != "serving"):
+        if lifecycle.failure or lifecycle.phase not in rule.passes_in:
             verdicts[service] = Verdict(False, phase_reason)
         else:
             verdicts[service] = Verdict(not causes, "; ".join(causes) or phase_reason)

@@ -106,9 +106,11 @@ class Reply(msgspec.Struct, tag=True):
 
 
 class Identify(msgspec.Struct, tag=True):
-    """A worker's first message, so that its image segments can be removed when it dies."""
+    """A worker's first message."""
 
+    # So that its image segments can be removed when it dies.
     segment_prefix: str
+    serial: int = 0
 
 
 ToManager: Any = Generate | Embed | Cancel | Call | Identify

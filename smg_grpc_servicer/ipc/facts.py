@@ -61,6 +61,9 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     # Whether a prefill server takes a request's rank from its room, whatever it is pinned to.
     follows_room: bool = False
 
+    # Which requests a new engine can take up after their last token.
+    continues: Literal["all", "unpenalized", "none"] = "all"
+
     has_tokenizer: bool = True
     has_grammar: bool = True
     truncates_input: bool = False

@@ -10,7 +10,7 @@ import functools
 import os
 import struct
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
@@ -24,6 +24,14 @@ _LOOK_FOR_THE_PATH_EVERY = 1.0
 def frame(message: msgspec.Struct) -> bytes:
     payload = _encode(message)
     return _LENGTH.pack(len(payload)) + payload
+
+
+def read_frame(stream: BinaryIO, incoming: Any) -> Any:
+    """Blocks, for code that has no event loop. Raises EOFError."""
+    prefix = stream.read(_LENGTH.size)
+    if len(prefix) < _LENGTH.size:
+        raise EOFError
+    return msgspec.msgpack.decode(stream.read(*_LENGTH.unpack(prefix)), type=incoming)
 
 
 class Link(asyncio.Protocol):

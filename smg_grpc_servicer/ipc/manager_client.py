@@ -27,11 +27,15 @@ class ManagerClient:
         self.connected = False
 
     async def connect(self, path: str) -> None:
-        await connect(path, self._link)
+        """Also after a `close`, to the next request manager."""
+        self._link = await connect(path, Link(FromManager, self._receive, self._closed))
+        self.send = self._link.send
         self.connected = True
 
     def close(self) -> None:
         self._link.close()
+        # Not left to the link, which first waits for a frozen peer to read what is unsent.
+        self._closed(self._link)
 
     async def call(self, operation: Operation) -> Result:
         if not self.connected:
@@ -54,6 +58,8 @@ class ManagerClient:
             reply.set_result(message.result)
 
     def _closed(self, link: Link) -> None:
+        if link is not self._link or not self.connected:
+            return
         self.connected = False
         for reply in self._calls.values():
             if not reply.done():

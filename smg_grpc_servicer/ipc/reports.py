@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
+from smg_grpc_servicer.ipc.calls import Adapter
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.stats import RequestStats
 
@@ -28,16 +29,21 @@ class Warmup(msgspec.Struct):
 
 
 class EngineProcess(msgspec.Struct, tag=True):
-    """A scheduler, or the data-parallel controller, exists. Its death ends the server."""
+    """A scheduler, or the data-parallel controller, exists. Its death ends the engine."""
 
     role: Literal["scheduler", "controller"]
     name: str
     pid: int
     dp_rank: int | None = None
+    # Here and below: the sender's process group, which tells one engine from the next.
+    group: int = 0
 
 
 class EngineLoaded(msgspec.Struct, tag=True):
     facts: EngineFacts
+    group: int = 0
+    # For workers: how many engines came before this one.
+    number: int = 0
 
 
 class EngineReport(msgspec.Struct, tag=True):
@@ -45,10 +51,55 @@ class EngineReport(msgspec.Struct, tag=True):
     ranks: list[RankEvidence]
     pending_requests: int
     dropped_log_lines: int = 0
+    group: int = 0
+
+
+class Carryover(msgspec.Struct, tag=True):
+    """What callers have changed in an engine. The supervisor keeps it for the next one."""
+
+    # None stands for those of --lora-paths.
+    adapters: list[Adapter] | None = None
+    # By the path of the model or of an adapter, what its files were like when they were loaded.
+    stamps: dict[str, str] = {}
+
+
+class AwaitingTurn(msgspec.Struct, tag=True):
+    """A request manager has imported all it needs. The answer, at its turn, is a Carryover."""
+
+    group: int
+
+
+class EngineLost(msgspec.Struct, tag=True):
+    cause: str
+    # The scheduler ids of what was in hand at the end.
+    batch: list[str]
+    # `killed` is by a signal from outside, and `asked` by an operator.
+    how: Literal["crashed", "killed", "asked"]
+
+
+class Blame(msgspec.Struct, tag=True):
+    caller_id: str
+    fingerprint: bytes
+
+
+class AbortHeld(msgspec.Struct, tag=True):
+    """An Abort while there is no request manager. The supervisor passes it to every worker."""
+
+    caller_id: str
+
+
+class Release(msgspec.Struct):
+    """An order to end requests with UNAVAILABLE."""
+
+    reason: str
+    only_unsent: bool = False
+    # Scheduler ids of those that stay.
+    spared: list[str] = []
 
 
 class Failure(msgspec.Struct, tag=True):
     cause: str
+    group: int = 0
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -66,6 +117,11 @@ class WorkerReport(msgspec.Struct, tag=True):
     # Of the samples that have no token yet.
     prefill_pending_tokens: int = 0
     has_streams: bool = False
+    # The engine that `warmup` is about.
+    engine: int = 0
+    # Requests that wait for a restart, and how many of them are yet to be run apart.
+    held: int = 0
+    untried: int = 0
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -75,6 +131,8 @@ class Welcome(msgspec.Struct, tag=True):
     warm_engine_shapes: bool
     take_warmup_lock: bool
     segments_swept: int
+    # Unlike `number`, a replacement gets a new one.
+    serial: int = 0
 
 
 class Bulletin(msgspec.Struct, tag=True):
@@ -91,15 +149,22 @@ class Bulletin(msgspec.Struct, tag=True):
     # As in a WorkerReport, over all workers.
     prefill_pending_tokens: int = 0
     has_streams: bool = False
+    release: Release | None = None
+    is_recovering: bool = False
+    # After a restart: whose turn it is to run suspects apart, or that all requests may go on.
+    trying: int | None = None
+    resumes: bool = False
+    quarantined: list[bytes] = []
 
 
 class Warmed(msgspec.Struct, tag=True):
-    """For the request manager, when the server begins to serve."""
+    """For the request manager, when warm-up is over."""
 
 
 class Stop(msgspec.Struct, tag=True):
     reason: str
 
 
-ToSupervisor: Any = EngineProcess | EngineLoaded | EngineReport | Failure | Hello | WorkerReport
-FromSupervisor: Any = Welcome | EngineLoaded | Bulletin | Warmed | Stop
+FromEngine = EngineProcess | EngineLoaded | EngineReport | Failure
+ToSupervisor: Any = FromEngine | Carryover | AwaitingTurn | Hello | WorkerReport | Blame | AbortHeld
+FromSupervisor: Any = Welcome | EngineLoaded | EngineLost | Bulletin | AbortHeld | Warmed | Stop

@@ -11,6 +11,15 @@ from smg_grpc_servicer.errors import Code, RequestError
 MAX_CONSTRAINT_CHARACTERS = 1 << 18
 # Their names in SGLang's SamplingParams.
 CONSTRAINT_OPTIONS = ("regex", "json_schema", "ebnf", "structural_tag")
+# Request ids start with one of these. SGLang gives the first the treatment of a probe.
+PROBE_PREFIX = "HEALTH_CHECK"
+WARMUP_PREFIX = "w"
+CLIENT_PREFIX = "r"
+
+
+def scheduler_id(worker_serial: int, key: int, *, is_warmup: bool = False) -> str:
+    """A sample's id in the schedulers. SGLang aborts by prefix, so all have the same width."""
+    return f"{WARMUP_PREFIX if is_warmup else CLIENT_PREFIX}{worker_serial:04x}{key:012x}"
 
 
 class Tensor(msgspec.Struct):
@@ -100,6 +109,8 @@ class Generate(Work, kw_only=True):
     require_reasoning: bool = False
     logit_processor: str | None = None
     bootstrap: Bootstrap | None = None
+    # After a restart, each sample's tokens so far; None for one that has finished.
+    progress: list[list[int] | None] | None = None
 
 
 class Embed(Work, kw_only=True):

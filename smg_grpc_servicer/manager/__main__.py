@@ -1,4 +1,4 @@
-"""The request manager's process. Its one argument is the supervisor's pid."""
+"""The request manager's process. Its first argument is the supervisor's pid."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import os
 import pkgutil
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,13 @@ from smg_grpc_servicer.manager.engine import Engine, Launcher
 from smg_grpc_servicer.manager.importing import postpone_collections, resume_collections
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
 from smg_grpc_servicer.shm import args_segment
 
 logger = logging.getLogger(__package__)
+
+# After a Failure. The supervisor must not see our end before it has read the cause.
+_WAIT_TO_BE_ENDED = 1.0
 
 
 async def serve(instance: Instance, engine: Engine) -> None:
@@ -41,14 +46,15 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
     # Output that a failed callback dropped would leave streams waiting on a healthy server.
     loop.set_exception_handler(end)
-    manager = RequestManager(engine, instance.settings)
-    engine.start(manager)
-    await listen(instance.manager_socket, manager.accept)
     orders: dict[object, Callable[[], None]] = {Warmed: engine.freeze_heaps, Stop: engine.shut_down}
     link = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
     supervisor = await connect(instance.supervisor_socket, link)
+    manager = RequestManager(engine, instance.settings, supervisor.send)
+    engine.start(manager)
+    await manager.restore(wait_for_turn(instance))
+    await listen(instance.manager_socket, manager.accept)
     supervisor.send(manager.step())
-    supervisor.send(EngineLoaded(engine.facts))
+    supervisor.send(EngineLoaded(engine.facts, os.getpgrp()))
     # Or each full collection walks all of SGLang's and torch's objects while tokens wait.
     resume_collections()
     gc.freeze()
@@ -64,7 +70,8 @@ async def serve(instance: Instance, engine: Engine) -> None:
 def main() -> None:
     never_block_on_stderr()
     instance = args_segment.read(int(sys.argv[1]))
-    configure_logging("manager", instance.settings.log_level)
+    # The first engine has given every notice and warning already.
+    configure_logging("manager", "error" if is_standby() else instance.settings.log_level)
     try:
         launch: Launcher = pkgutil.resolve_name(instance.settings.engine)
         uvloop.run(serve(instance, launch(instance)))
@@ -74,6 +81,7 @@ def main() -> None:
         drain_log()
         with contextlib.suppress(OSError):
             notify(instance, Failure(one_line(error)))
+            time.sleep(_WAIT_TO_BE_ENDED)
     # The schedulers are in our process group, and an ordinary exit would wait for them.
     os.killpg(0, signal.SIGKILL)
 

@@ -1,12 +1,17 @@
 """The LoRA adapters that the schedulers hold. They assert on an id that they do not expect."""
 
+import logging
 import secrets
+from collections.abc import Callable
 
 import msgspec
 
+from smg_grpc_servicer.errors import quoted
 from smg_grpc_servicer.ipc.calls import Adapter, LoadAdapter, Result, UnloadAdapter
 from smg_grpc_servicer.manager.control import ControlCalls
 from smg_grpc_servicer.manager.requests import RequestTable
+
+logger = logging.getLogger(__name__)
 
 
 class Adapters:
@@ -27,6 +32,7 @@ class Adapters:
         self._table = table
         # Ids that only some ranks may hold, after a call that failed on the others.
         self._spoiled_ids: set[str] = set()
+        self.on_change: Callable[[], None] = lambda: None
 
     def __contains__(self, lora_id: str) -> bool:
         return lora_id in self._usable
@@ -36,6 +42,21 @@ class Adapters:
 
     def listing(self, success: bool = True, message: str = "") -> Result:
         return Result(success=success, message=message, adapters=list(self._usable.values()))
+
+    async def restore(self, wanted: list[Adapter]) -> None:
+        """Make a new engine hold what the last one held, under the same ids."""
+        by_source = {(each.lora_name, each.lora_path): each for each in wanted}
+        for preloaded in list(self._usable.values()):
+            # SGLang may draw their ids anew at each start.
+            if kept := by_source.pop((preloaded.lora_name, preloaded.lora_path), None):
+                del self._usable[preloaded.lora_id]
+                self._engine_ids[kept.lora_id] = self._engine_ids.pop(preloaded.lora_id)
+                self._usable[kept.lora_id] = kept
+            else:
+                await self.unload(UnloadAdapter(preloaded.lora_name, ""))
+        for adapter in by_source.values():
+            if not (result := await self.load(LoadAdapter(adapter))).success:
+                logger.error("adapter %s is lost: %s", quoted(adapter.lora_name), result.message)
 
     async def load(self, call: LoadAdapter) -> Result:
         adapter = call.adapter
@@ -63,6 +84,7 @@ class Adapters:
         result = self._control.combine(replies)
         if result.success:
             self._usable[adapter.lora_id], self._engine_ids[adapter.lora_id] = adapter, engine_id
+            self.on_change()
         elif any(reply.success for reply in replies):
             self._spoiled_ids.add(adapter.lora_id)
         return self.listing(result.success, result.message)
@@ -73,6 +95,7 @@ class Adapters:
             return self.listing(False, "no loaded adapter has this lora_name and lora_id")
         self._changing[adapter.lora_id] = self._usable.pop(adapter.lora_id)
         order = UnloadAdapter(adapter.lora_name, self._engine_ids.pop(adapter.lora_id))
+        self.on_change()
         try:
             # Before taking a turn: its streams can last for minutes.
             await self._table.adapter_unused(order.lora_id)

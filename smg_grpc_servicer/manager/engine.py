@@ -7,12 +7,24 @@ from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Adapter, Control, Result
 from smg_grpc_servicer.ipc.facts import EngineFacts
-from smg_grpc_servicer.ipc.work import Detail, Embed, Generate
+from smg_grpc_servicer.ipc.work import (
+    CLIENT_PREFIX,
+    PROBE_PREFIX,
+    WARMUP_PREFIX,
+    Detail,
+    Embed,
+    Generate,
+)
 
-# SGLang gives requests with this prefix the treatment of a probe.
-PROBE_PREFIX = "HEALTH_CHECK"
-WARMUP_PREFIX = "w"
-CLIENT_PREFIX = "r"
+__all__ = [
+    "CLIENT_PREFIX",
+    "PROBE_PREFIX",
+    "WARMUP_PREFIX",
+    "Engine",
+    "EngineEvents",
+    "EngineRow",
+    "Launcher",
+]
 
 # A request id and its new tokens.
 EngineRow = tuple[str, list[int], Detail | None]
@@ -60,5 +72,6 @@ class Engine(Protocol):
         """Ask the schedulers to exit."""
 
 
-# Blocks until the model has loaded. Raises FatalError.
+# Blocks until the model has loaded. Raises FatalError. It calls `turn.wait_for_turn` before it
+# takes anything that a running engine holds.
 Launcher = Callable[[Instance], Engine]

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import os
 import time
+from collections.abc import Callable
 
-from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.errors import RequestError, invalid, one_line, quoted
 from smg_grpc_servicer.health.pauses import PauseDetector
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.calls import Call, Identify, Operation, Reply, Result, ToManager
 from smg_grpc_servicer.ipc.link import Link
-from smg_grpc_servicer.ipc.reports import EngineReport
+from smg_grpc_servicer.ipc.reports import Carryover, EngineReport
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Generate
 from smg_grpc_servicer.logs import dropped_log_lines
 from smg_grpc_servicer.manager.adapters import Adapters
@@ -18,13 +20,23 @@ from smg_grpc_servicer.manager.engine import PROBE_PREFIX, Engine, EngineRow
 from smg_grpc_servicer.manager.kv_history import KvHistory
 from smg_grpc_servicer.manager.ranks import Ranks
 from smg_grpc_servicer.manager.requests import Client, RequestTable
+from smg_grpc_servicer.recovery.stamps import stamp_of
 from smg_grpc_servicer.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 class RequestManager:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        carry_over: Callable[[Carryover], None] = lambda carryover: None,
+    ) -> None:
+        self._carry_over = carry_over
+        self._carryover = Carryover()
+        # The ids of adapters whose files the last engine saw otherwise, and None for the model.
+        self._changed_weights: set[str | None] = set()
         self._engine = engine
         self._settings = settings
         # A follower node has schedulers, but hears nothing from them.
@@ -41,6 +53,17 @@ class RequestManager:
         self._clients: dict[Link, Client] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
+    async def restore(self, carryover: Carryover) -> None:
+        if carryover.adapters is not None:
+            await self._adapters.restore(carryover.adapters)
+        # Only now, or a crash in the middle would forget the adapters that were yet to come.
+        self._adapters.on_change = self._remember
+        self._remember()
+        for lora_id, path in self._weight_paths().items():
+            if carryover.stamps.get(path) not in (None, self._carryover.stamps[path]):
+                logger.warning("%s has changed on disk since it was last loaded", quoted(path))
+                self._changed_weights.add(lora_id)
+
     def accept(self) -> Link:
         link = Link(ToManager, self._on_message, self._on_close)
         self._clients[link] = Client(link)
@@ -53,7 +76,7 @@ class RequestManager:
                 tracker.was_not_watched(pause, now)
         self._ranks.step(now)
         evidence = [tracker.evidence for tracker in self._ranks.trackers]
-        return EngineReport(now, evidence, len(self._table), dropped_log_lines())
+        return EngineReport(now, evidence, len(self._table), dropped_log_lines(), os.getpgrp())
 
     def on_rows(self, dp_rank: int | None, rows: list[EngineRow]) -> None:
         unowned = self._table.deliver(rows)
@@ -81,19 +104,43 @@ class RequestManager:
     def _on_message(self, link: Link, message: Generate | Embed | Cancel | Call | Identify) -> None:
         client = self._clients[link]
         match message:
-            case Generate() | Embed() if message.lora_id and message.lora_id not in self._adapters:
-                self._table.refuse(client, message, invalid("lora_id names no loaded adapter"))
             case Generate() | Embed():
-                message.lora_id = message.lora_id and self._adapters.engine_id(message.lora_id)
-                self._table.submit(client, message)
+                self._submit(client, message)
             case Cancel():
                 self._table.cancel(client, message.keys)
             case Identify():
-                client.segment_prefix = message.segment_prefix
+                client.segment_prefix, client.serial = message.segment_prefix, message.serial
             case Call():
                 task = asyncio.create_task(self._answer(link, message))
                 self._answering.add(task)
                 task.add_done_callback(self._answering.discard)
+
+    def _submit(self, client: Client, work: Generate | Embed) -> None:
+        progress = work.progress if isinstance(work, Generate) else None
+        if work.lora_id and work.lora_id not in self._adapters:
+            error = invalid("lora_id names no loaded adapter")
+            if progress:
+                error = RequestError("UNAVAILABLE", "the adapter did not come back after a restart")
+            self._table.refuse(client, work, error)
+        elif progress and any(progress) and self._changed_weights & {None, work.lora_id}:
+            error = RequestError("UNAVAILABLE", "the engine restarted with other weights")
+            self._table.refuse(client, work, error)
+        else:
+            work.lora_id = work.lora_id and self._adapters.engine_id(work.lora_id)
+            self._table.submit(client, work)
+
+    def _weight_paths(self) -> dict[str | None, str]:
+        paths: dict[str | None, str] = {None: self._engine.facts.model_info.get("model_path", "")}
+        paths.update((each.lora_id, each.lora_path) for each in self._adapters.listing().adapters)
+        return paths
+
+    def _remember(self) -> None:
+        stamps = self._carryover.stamps
+        self._carryover = Carryover(
+            self._adapters.listing().adapters,
+            {path: stamps.get(path) or stamp_of(path) for path in self._weight_paths().values()},
+        )
+        self._carry_over(self._carryover)
 
     def _on_close(self, link: Link) -> None:
         self._table.drop_client(self._clients.pop(link))

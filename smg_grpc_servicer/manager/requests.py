@@ -1,7 +1,6 @@
 """The table of live requests: whose each one is, and where its output goes."""
 
 import asyncio
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable
@@ -9,8 +8,8 @@ from dataclasses import dataclass, field
 
 from smg_grpc_servicer.errors import RequestError, one_line, unreturnable
 from smg_grpc_servicer.ipc.link import Link
-from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows
-from smg_grpc_servicer.manager.engine import CLIENT_PREFIX, WARMUP_PREFIX, Engine, EngineRow
+from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows, scheduler_id
+from smg_grpc_servicer.manager.engine import Engine, EngineRow
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.shm.names import SHM_DIR
 
@@ -24,6 +23,7 @@ class Client:
     link: Link
     segment_prefix: str = ""
     rids: dict[int, str] = field(default_factory=dict)
+    serial: int = 0
 
 
 @dataclass(slots=True)
@@ -44,7 +44,6 @@ class _Hold:
 class RequestTable:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._numbers = itertools.count()
         self._routes: dict[str, _Route] = {}
         self._by_caller_id: dict[str, set[str]] = {}
         self._holds: dict[str, _Hold] = {}
@@ -56,8 +55,10 @@ class RequestTable:
 
     def submit(self, client: Client, work: Generate | Embed) -> None:
         for sample in range(work.samples):
-            # SGLang aborts by prefix, so every id has the same width.
-            rid = f"{WARMUP_PREFIX if work.is_warmup else CLIENT_PREFIX}{next(self._numbers):016x}"
+            if _has_finished(work, sample):
+                remove_segments(work.images.segments_of(sample) if work.images else ())
+                continue
+            rid = scheduler_id(client.serial, work.key + sample, is_warmup=work.is_warmup)
             try:
                 self._engine.submit(rid, work, sample)
             except RequestError as error:
@@ -77,7 +78,8 @@ class RequestTable:
         if work.images:
             for unsent in range(sample, work.samples):
                 remove_segments(work.images.segments_of(unsent))
-        client.link.send(Rows([(work.key + sample, [], Detail.of_error(error))]))
+        live = next(each for each in range(sample, work.samples) if not _has_finished(work, each))
+        client.link.send(Rows([(work.key + live, [], Detail.of_error(error))]))
 
     def deliver(self, rows: list[EngineRow]) -> list[tuple[str, Finish]]:
         """Send each worker its rows in one frame. Return the endings that have no owner."""
@@ -169,3 +171,7 @@ class RequestTable:
         if hold is not None and hold.lora_id:
             self._adapter_users -= Counter([hold.lora_id])
             self._adapter_released.set()
+
+
+def _has_finished(work: Generate | Embed, sample: int) -> bool:
+    return isinstance(work, Generate) and bool(work.progress and work.progress[sample] is None)

@@ -23,7 +23,7 @@ class GetShmNamespaceRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class ServerStatus(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HEALTH_PORT_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -44,7 +45,26 @@ class ServerStatus(_message.Message):
     model: str
     health_port: int
     metrics_port: int
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ...) -> None: ...
+    recovery: RecoveryStatus
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ...) -> None: ...
+
+class RecoveryStatus(_message.Message):
+    __slots__ = ("restarts", "restarts_allowed", "restarts_left", "last_cause", "standby", "requests_held", "requests_quarantined")
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    LAST_CAUSE_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_HELD_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    restarts: int
+    restarts_allowed: int
+    restarts_left: int
+    last_cause: str
+    standby: str
+    requests_held: int
+    requests_quarantined: int
+    def __init__(self, restarts: _Optional[int] = ..., restarts_allowed: _Optional[int] = ..., restarts_left: _Optional[int] = ..., last_cause: _Optional[str] = ..., standby: _Optional[str] = ..., requests_held: _Optional[int] = ..., requests_quarantined: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("service", "serving", "reason")

@@ -5,8 +5,11 @@ from typing import Any
 
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.manager.importing import resume_collections
+from smg_grpc_servicer.manager.spares import Spares, own_spares
+from smg_grpc_servicer.sglang import ahead
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.load_samples import leave_collecting_to_the_front_end
+from smg_grpc_servicer.sglang.patches.patching import replace, wrap
 
 CONTROLLER_NAME = "data-parallel controller"
 
@@ -20,5 +23,15 @@ class ControllerMain:
 
         resume_collections()
         leave_collecting_to_the_front_end(load_snapshot)
+        self._use_spares(data_parallel_controller)
         CrashReporter(self.instance, CONTROLLER_NAME).listen_to(data_parallel_controller.__name__)
         data_parallel_controller.run_data_parallel_controller_process(**arguments)
+
+    def _use_spares(self, module: Any) -> None:
+        spares = own_spares() or Spares([], ahead.preload, self.instance.runtime_dir)
+        replace(module, "mp", spares.in_place_of_multiprocessing(lambda target: "scheduler"))
+
+        @wrap(module.DataParallelController, "__init__")
+        def then_finish(start: Any, *args: Any, **kwargs: Any) -> None:
+            start(*args, **kwargs)
+            ahead.finish_starting(self.instance, spares, "controller")

@@ -12,6 +12,7 @@ from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.sglang.patches.continuations import as_input_text
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
 
@@ -36,13 +37,13 @@ class Inputs:
 
     def request(self, rid: str, work: Generate | Embed, sample: int) -> Any:
         fields = self._generate(work, sample) if isinstance(work, Generate) else self._embed(work)
-        sgl = self._sgl
+        sgl, earlier = self._sgl, _earlier_tokens(work, sample)
         kind = sgl.TokenizedGenerateReqInput
         if isinstance(work, Embed):
             kind = sgl.TokenizedEmbeddingReqInput
         return kind(
             rid=rid,
-            input_text="",
+            input_text=as_input_text(earlier) if earlier is not None else "",
             mm_inputs=work.images
             and multimodal_inputs(
                 sgl,
@@ -107,11 +108,17 @@ class Inputs:
         return work.dp_rank
 
     def _generate(self, work: Generate, sample: int) -> dict[str, Any]:
+        sampling = work.sampling
+        if (earlier := _earlier_tokens(work, sample)) and self._facts.continues == "unpenalized":
+            # Such a scheduler counts towards the minimum as it does for the penalties.
+            sampling = sampling | {
+                "min_new_tokens": max(0, sampling["min_new_tokens"] - len(earlier))
+            }
         fields = {
             "input_ids": array("q", work.input_ids),
             "input_embeds": None,
             "token_type_ids": None,
-            "sampling_params": self._sampling(work.sampling),
+            "sampling_params": self._sampling(sampling),
             "stream": work.stream,
             "return_logprob": work.return_logprob,
             "logprob_start_len": work.logprob_start_len,
@@ -156,3 +163,7 @@ class Inputs:
         except ValueError as error:
             raise invalid(f"sampling_params: {error}") from error
         return params
+
+
+def _earlier_tokens(work: Generate | Embed, sample: int) -> list[int] | None:
+    return work.progress[sample] if isinstance(work, Generate) and work.progress else None

@@ -9,12 +9,14 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, versions
+from smg_grpc_servicer.manager.spares import Spares
+from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
+from smg_grpc_servicer.sglang import ahead, arguments, cpu, flag_policy, needed_flags, versions
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
@@ -22,6 +24,7 @@ from smg_grpc_servicer.sglang.patches import load_samples
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.shm.names import semaphore_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +38,15 @@ def launch(instance: Instance) -> SglangEngine:
     versions.warn_if_untested(version)
     logger.info("importing SGLang %s", version)
     # Names the semaphores in /dev/shm, here and in every process spawned from here.
-    multiprocessing.current_process()._config["semprefix"] = f"/smg_{instance.id}"  # type: ignore[attr-defined]
+    prefix = semaphore_prefix(instance.id, os.getpgrp()).removesuffix("-")
+    multiprocessing.current_process()._config["semprefix"] = f"/{prefix}"  # type: ignore[attr-defined]
+    spares = ahead.start_spares(instance, version)
     if settings.engine_args_fd is None:
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
     sgl = versions.import_sglang()
     resume_collections()
     sgl.load_plugins()
+    spares.note_imports(but=("SGLANG_PLATFORM",))
     with _as_fatal("SGLang cannot start with these arguments"):
         if settings.engine_args_fd is None:
             server_args = arguments.parse_args(sgl, instance, cpu_flags)
@@ -49,10 +55,15 @@ def launch(instance: Instance) -> SglangEngine:
     with _as_fatal(f"SGLang cannot start with model {server_args.model_path}"):
         _configure(sgl, server_args, instance, version)
         model = Model(sgl, server_args, version)
-        port_args, launched = _start_schedulers(sgl, server_args, instance)
+        if is_standby():
+            model.load_preprocessors()
+            spares.wait_until_imported()
+        wait_for_turn(instance)
+        port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
         engine = SglangEngine(sgl, model, port_args, settings)
         logger.info("loading %s", model.args.served_model_name)
-        model.load_preprocessors()
+        if not is_standby():
+            model.load_preprocessors()
         launched.wait_for_ready()
         engine.finish_loading(launched.scheduler_infos[0])
     return engine
@@ -73,6 +84,8 @@ def _as_fatal(doing: str) -> Iterator[None]:
 def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) -> None:
     sgl.configure_logger(server_args)
     flag_policy.check_flags(sgl, server_args)
+    if instance.settings.engine_restarts and server_args.nnodes > 1:
+        raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
     cpu.share_cores(server_args)
     server_args.resolve_once()
     needed_flags.add_needed_flags(sgl, server_args)
@@ -85,19 +98,26 @@ def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) 
     sgl.publish(server_args, role="tokenizer")
 
 
-def _start_schedulers(sgl: Sglang, server_args: Any, instance: Instance) -> tuple[Any, Any]:
-    main = SchedulerMain(instance, tempfile.gettempdir())
-    replace(sgl.engine, "run_data_parallel_controller_process", ControllerMain(instance))
+def _start_schedulers(
+    sgl: Sglang, server_args: Any, instance: Instance, spares: Spares
+) -> tuple[Any, Any]:
+    main, controller = SchedulerMain(instance, tempfile.gettempdir()), ControllerMain(instance)
+    replace(sgl.engine, "run_data_parallel_controller_process", controller)
+    starter = spares.in_place_of_multiprocessing(
+        lambda target: "controller" if target is controller else "scheduler"
+    )
+    replace(sgl.engine, "mp", starter)
     load_samples.leave_collecting_to_the_front_end(sgl.load_snapshot)
     load_samples.keep_added_fields(sgl)
     # SGLang's sockets take pickles. This puts them in our private directory.
-    os.environ["TMPDIR"] = tempfile.tempdir = instance.runtime_dir
+    os.environ["TMPDIR"] = tempfile.tempdir = instance.engine_dir
     try:
         port_args = sgl.PortArgs.init_new(server_args)
         replace(port_args, "instance_id", instance.id)
         launched, processes = sgl.Engine._launch_scheduler_processes(server_args, port_args, main)
     finally:
         os.environ["TMPDIR"] = tempfile.tempdir = main.temp_dir
+    ahead.finish_starting(instance, spares, "manager")
     # Each scheduler names itself once it has imported SGLang; until then it is watched by pid.
     for position, process in enumerate(processes):
         if position == 0 and versions.dp_rank_count(sgl) > 1:

@@ -105,6 +105,7 @@ class Model:
             text_only_reason=self._text_only_reason,
             follows_room=args.disaggregation_mode == "prefill"
             and args.load_balance_method == "follow_bootstrap_room",
+            continues=self._continues(),
             has_tokenizer=not args.skip_tokenizer_init,
             has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
             truncates_input=args.allow_auto_truncate,
@@ -147,6 +148,12 @@ class Model:
             "stream_interval": self.args.stream_interval,
             "unstreamed_interval": self._sgl.envs.SGLANG_FORCE_STREAM_INTERVAL.get(),
         }
+
+    def _continues(self) -> Literal["all", "unpenalized", "none"]:
+        # A diffusion model's tokens depend on a block that is under way.
+        if self.args.dllm_algorithm:
+            return "none"
+        return "all" if versions.replays_penalties() else "unpenalized"
 
     def _framing_tokens(self) -> list[int]:
         names = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")

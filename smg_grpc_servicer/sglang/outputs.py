@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 _CODES: dict[int, Code] = {429: "RESOURCE_EXHAUSTED", 503: "RESOURCE_EXHAUSTED"}
 # The error types that patches/sampling_guard.py gives.
 _FAULT_CODES: dict[Any, Code] = {"constraint": "FAILED_PRECONDITION", "nan": "INTERNAL"}
+# How SGLang begins to say that a prefill or decode peer has gone.
+_LOST_PEER = re.compile(r"(Decode|Prefill) (handshake|bootstrap|transfer) failed")
 
 
 class Outputs:
@@ -126,6 +129,8 @@ def _finish(reason: dict[str, Any]) -> Finish:
     message, fault = encodable(reason.get("message") or ""), reason.get("err_type")
     if message.startswith("Grammar accept_token failed"):
         message, fault = "the model's output left the constraint", "constraint"
+    if fault == "unavailable" or _LOST_PEER.match(message):
+        return Finish("abort", code="UNAVAILABLE", message=message)
     if fault in _FAULT_CODES:
         return Finish("abort", code=_FAULT_CODES[fault], message=message, fault=fault)
     status = int(reason.get("status_code") or 0)

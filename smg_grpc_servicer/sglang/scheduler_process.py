@@ -12,8 +12,11 @@ from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.recovery.batch_record import BatchRecord
 from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
 from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
+from smg_grpc_servicer.sglang.patches.batches import record_batches
+from smg_grpc_servicer.sglang.patches.continuations import accept_continuations
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
@@ -51,7 +54,7 @@ class SchedulerMain:
         os.environ["TMPDIR"] = tempfile.tempdir = self.temp_dir
         sgl = import_sglang()
         try:
-            patch_scheduler(sgl, self.instance, sgl.resolving_view(server_args))
+            patch_scheduler(sgl, self.instance, sgl.resolving_view(server_args), dp_rank or 0)
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return
@@ -63,7 +66,7 @@ class SchedulerMain:
         sgl.run_scheduler_process(server_args, port_args, gpu_id, tp_rank, pp_rank, dp_rank, *rest)
 
 
-def patch_scheduler(sgl: Sglang, instance: Instance, args: Any) -> None:
+def patch_scheduler(sgl: Sglang, instance: Instance, args: Any, dp_rank: int = 0) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
     replace(sgl.stale_shm_cleanup, "_SGL_SHM_PREFIX", f"sgl_shm_{instance.id}")
@@ -73,5 +76,8 @@ def patch_scheduler(sgl: Sglang, instance: Instance, args: Any) -> None:
     merge_aborts(sgl)
     keep_every_chunks_states(sgl)
     survive_unwritable_profiles(sgl)
+    if instance.settings.engine_restarts:
+        accept_continuations(sgl)
+        record_batches(sgl, BatchRecord(instance.engine_dir, dp_rank), args.pp_size)
     if args.enable_lora:
         try_adapters_at_load()

@@ -123,6 +123,20 @@ def resolve_parsers(sgl: Sglang, server_args: Any, version: str) -> None:
         sgl.resolve_auto_parsers(server_args)
 
 
+def usual_variables(version: str) -> dict[str, str]:
+    return {} if version.startswith("0.") else {"TORCH_DIST_USE_NCCL2": "0"}
+
+
+def starts_attention_ranks_itself(version: str) -> bool:
+    """0.5.21 leaves the ranks of DP attention to the controller."""
+    return version != "0.5.21"
+
+
+def replays_penalties() -> bool:
+    """0.5.x counts only the tokens since a request last entered a batch."""
+    return not installed_version().startswith("0.")
+
+
 def chunks_need_the_cache() -> bool:
     """0.5.21 repeats a chunk for ever if its request stays out of the prefix cache."""
     return installed_version() == "0.5.21"

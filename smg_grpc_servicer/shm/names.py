@@ -33,6 +33,10 @@ def image_segment_prefix(instance_id: str, worker_pid: int) -> str:
     return f"smg_image_{instance_id}_{worker_pid}_"
 
 
+def semaphore_prefix(instance_id: str, engine_group: int) -> str:
+    return f"smg_{instance_id}-{engine_group}-"
+
+
 def shm_namespace_id() -> str:
     """The router's way to tell whether two processes share /dev/shm; empty when unknown."""
     try:

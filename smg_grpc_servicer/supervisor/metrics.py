@@ -19,6 +19,7 @@ from smg_grpc_servicer.health.lifecycle import Phase
 from smg_grpc_servicer.health.verdicts import RankState
 from smg_grpc_servicer.ipc.reports import WarmupState
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
+from smg_grpc_servicer.recovery.restarts import Restarts
 from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 
@@ -42,6 +43,17 @@ def own_metrics(
         *_requests(pool),
         *_shm(shm),
         _single("log_lines_dropped_total", "Lines lost to an unread log.", dropped_log_lines),
+    ]
+
+
+def recovery_metrics(restarts: Restarts, pool: WorkerPool) -> list[Metric]:
+    return [
+        _family("engine_restarts_total", "Restarts in place.", "cause", restarts.counts.items()),
+        _single("requests_held", "Requests that wait for a restart.", pool.held),
+        _single("requests_resumed_total", "Requests taken up by a new engine.", pool.stats.resumed),
+        _single(
+            "requests_quarantined_total", "Requests found to end the engine.", restarts.quarantined
+        ),
     ]
 
 

@@ -35,6 +35,9 @@ class Monitor:
         self.report: EngineReport | None = None
         self.dead_ranks: dict[int, str] = {}
         self.accepts_while_draining = True
+        # Earlier engines' last report, with the counts of all before it.
+        self._counted: EngineReport | None = None
+        self._reporting_group = 0
 
     @property
     def evidence(self) -> list[RankEvidence]:
@@ -44,6 +47,20 @@ class Monitor:
     def dropped_log_lines(self) -> int:
         of_manager = self.report.dropped_log_lines if self.report else 0
         return dropped_log_lines() + of_manager + self._pool.dropped_log_lines
+
+    def on_report(self, report: EngineReport) -> None:
+        if report.group != self._reporting_group:
+            self._counted, self._reporting_group = self.report, report.group
+        if self._counted is not None:
+            report.dropped_log_lines += self._counted.dropped_log_lines
+            for rank, earlier in zip(report.ranks, self._counted.ranks, strict=True):
+                rank.requestless_signals += earlier.requestless_signals
+                rank.request_backed_signals += earlier.request_backed_signals
+        self.report = report
+
+    def forget_loads(self) -> None:
+        for rank in self.evidence:
+            rank.load = None
 
     def tick(self, now: float) -> None:
         self._watch.tick(self._reported_at(now), now)
@@ -62,7 +79,7 @@ class Monitor:
             health_port=self.health_port,
             metrics_port=self.metrics_port,
         )
-        judgement = self._judge(now)
+        judgement = self.judge(now)
         for evidence, rank in zip(self.evidence, judgement.ranks, strict=True):
             _add_rank(status, evidence, rank, now)
         for service, verdict in judgement.services.items():
@@ -88,7 +105,7 @@ class Monitor:
             has_streams=any(slot.has_streams for slot in self._pool.slots),
         )
 
-    def _judge(self, now: float) -> Judgement:
+    def judge(self, now: float) -> Judgement:
         reported_at = self._reported_at(now)
         return self._watch.judge(self.lifecycle, self.evidence, reported_at, self.dead_ranks, now)
 

@@ -31,6 +31,11 @@ class Narrator:
         self._processes = processes
         self._said: dict[object, object] = {"loading": 0, "readiness": True, "liveness": True}
         self._bar: Progress | None = None
+        self._dumping: threading.Thread | None = None
+
+    @property
+    def is_reading_stacks(self) -> bool:
+        return self._dumping is not None and self._dumping.is_alive()
 
     def tell(self, status: ServerStatus) -> None:
         self._draw_warmup(status)
@@ -39,14 +44,17 @@ class Narrator:
         waited = int(status.phase_age_seconds) // _LOADING_NOTE_EVERY * _LOADING_NOTE_EVERY
         if status.phase == "loading" and self._is_news("loading", waited):
             logger.info("still loading, after %d s", waited)
-        for rank in status.ranks:
-            self._tell_rank(rank)
+        self.tell_ranks(status)
         for verdict in status.verdicts if status.phase == "serving" else ():
             if verdict.service in self._said and self._is_news(verdict.service, verdict.serving):
                 if verdict.serving:
                     logger.info("%s passes again", verdict.service)
                 else:
                     logger.warning("%s fails: %s", verdict.service, verdict.reason)
+
+    def tell_ranks(self, status: ServerStatus) -> None:
+        for rank in status.ranks:
+            self._tell_rank(rank)
 
     def _is_news(self, subject: object, value: object, usual: object = None) -> bool:
         is_news = self._said.get(subject, usual) != value
@@ -66,12 +74,13 @@ class Narrator:
             logger.info("serving %s as node %d", status.model, settings.node_rank)
         elif status.phase == "serving":
             logger.info("serving %s on %s", status.model, settings.address(settings.port))
-        elif status.phase != "failed":
+        elif status.phase not in ("recovering", "failed"):
             logger.info(status.phase)
 
     def _tell_rank(self, rank: Rank) -> None:
         state = "working" if rank.state in _WORKING else rank.state
-        if not self._is_news(rank.dp_rank, state, usual="working") or state == "dead":
+        is_news = self._is_news(rank.dp_rank, state, usual="working")
+        if not is_news or rank.state in ("starting", "dead"):
             return
         if state == "hung":
             self._tell_hang(rank)
@@ -92,7 +101,8 @@ class Narrator:
         )
         watched = self._processes.watched.values()
         schedulers = [process for process in watched if process.dp_rank == rank.dp_rank]
-        threading.Thread(target=_log_stacks, args=(schedulers,), daemon=True).start()
+        self._dumping = threading.Thread(target=_log_stacks, args=(schedulers,), daemon=True)
+        self._dumping.start()
 
     def _draw_warmup(self, status: ServerStatus) -> None:
         if status.phase != "warming" or not sys.stderr.isatty():

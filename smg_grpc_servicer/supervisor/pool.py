@@ -10,8 +10,10 @@ from smg_grpc_servicer.health.server import worker_answers, worker_is_lost
 from smg_grpc_servicer.health.verdicts import Timeouts
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import (
+    AbortHeld,
     Bulletin,
     EngineLoaded,
+    EngineLost,
     Stop,
     Warmup,
     Welcome,
@@ -44,10 +46,17 @@ class Slot:
     in_flight: int = 0
     prefill_pending_tokens: int = 0
     has_streams: bool = False
+    held: int = 0
+    untried: int = 0
     dropped_log_lines: int = 0
     failure: str = ""
     # Counted in our own ticks, so that a pause of ours is not held against the worker.
     silence: float = 0.0
+
+    @property
+    def standing(self) -> tuple[object, ...]:
+        warmup = self.warmup
+        return self.listening, warmup.state, warmup.steps_done, not self.held, not self.untried
 
 
 class WorkerPool:
@@ -56,6 +65,9 @@ class WorkerPool:
         self._timeouts = Timeouts(settings.stall_timeout, settings.hang_timeout)
         self._processes = processes
         self._engine_is_warm = False
+        self._loaded: EngineLoaded | None = None
+        self._engine_number = 0
+        self._serials = itertools.cycle(range(1 << 16))
         self._replacing = True
         self.slots = [] if settings.is_follower else [Slot(n) for n in range(settings.workers)]
         self.stats = RequestStats()
@@ -65,6 +77,14 @@ class WorkerPool:
     @property
     def in_flight(self) -> int:
         return sum(slot.in_flight for slot in self.slots)
+
+    @property
+    def held(self) -> int:
+        return sum(slot.held for slot in self.slots)
+
+    @property
+    def engine_is_loaded(self) -> bool:
+        return self._loaded is not None
 
     @property
     def all_listening(self) -> bool:
@@ -107,13 +127,32 @@ class WorkerPool:
             warm_engine_shapes=slot.number == 0 and not self._engine_is_warm,
             take_warmup_lock=len(self.slots) > 1,
             segments_swept=swept,
+            serial=next(self._serials),
         )
+
+    def introduce_engine(self, link: Link) -> None:
+        if self._loaded is not None:
+            link.send(self._loaded)
+
+    def gain_engine(self, loaded: EngineLoaded) -> None:
+        loaded.number, self._loaded = self._engine_number, loaded
+        self.tell(loaded)
+
+    def lose_engine(self, loss: EngineLost) -> None:
+        self._engine_number += 1
+        self._loaded, self._engine_is_warm = None, False
+        for slot in self.slots:
+            slot.warmup = Warmup()
+        self.tell(loss)
 
     def on_report(self, slot: Slot, report: WorkerReport) -> bool:
         """True if the worker's standing has changed."""
-        before = (slot.listening, slot.warmup.state, slot.warmup.steps_done)
+        before = slot.standing
         slot.listening, slot.accepting = report.listening, report.accepting
-        slot.in_flight, slot.warmup, slot.silence = report.in_flight, report.warmup, 0.0
+        slot.in_flight, slot.silence = report.in_flight, 0.0
+        slot.held, slot.untried = report.held, report.untried
+        if report.engine == self._engine_number:
+            slot.warmup = report.warmup
         slot.prefill_pending_tokens = report.prefill_pending_tokens
         self.dropped_log_lines += report.dropped_log_lines - slot.dropped_log_lines
         slot.dropped_log_lines = report.dropped_log_lines
@@ -121,7 +160,7 @@ class WorkerPool:
         self._engine_is_warm |= slot.number == 0 and slot.warmup.is_warm
         if report.stats is not None:
             self.stats.add(report.stats)
-        return before != (slot.listening, slot.warmup.state, slot.warmup.steps_done)
+        return before != slot.standing
 
     def on_end(self, process: Process) -> None:
         slot = next(slot for slot in self.slots if slot.process is process)
@@ -160,7 +199,7 @@ class WorkerPool:
             if slot.link is not None:
                 slot.link.send_unless_backed_up(bulletin)
 
-    def tell(self, message: EngineLoaded | Stop) -> None:
+    def tell(self, message: EngineLoaded | EngineLost | AbortHeld | Stop) -> None:
         for slot in self.slots:
             if slot.link is not None:
                 slot.link.send(message)

@@ -48,7 +48,7 @@ class Processes:
         # Orphaned schedulers become ours to reap, whether or not we are pid 1.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-    def spawn(self, role: str, name: str, environment: dict[str, str]) -> Process:
+    def spawn(self, role: str, name: str, environment: dict[str, str], *arguments: str) -> Process:
         """Start a role in a process group of its own, which cannot outlive us.
 
         The child holds the read end of a pipe that is set to send SIGKILL to its group when
@@ -59,6 +59,7 @@ class Processes:
         os.set_inheritable(held, True)
         # -P, or a folder in the working directory could stand in for a package.
         argv = [sys.executable, "-P", "-m", f"smg_grpc_servicer.{role}", str(os.getpid())]
+        argv += arguments
         try:
             pid = os.posix_spawn(sys.executable, argv, environment, setsid=True, setsigmask=())
         except OSError:
@@ -88,6 +89,10 @@ class Processes:
         if (pidfd := self._pidfds.get(process.pid)) is not None:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+
+    def kill_with_descendants(self, leader: Process) -> None:
+        if leader.pid in self._lifelines:
+            self._kill_group(leader.pid)
 
     def reap(self) -> bool:
         """Collect the children that have ended, and say whether any are left."""
@@ -138,10 +143,20 @@ class Processes:
         self._on_end(process)
 
 
+def is_stopped(process: Process) -> bool:
+    """By a signal or a debugger."""
+    return _state_and_status(process.pid)[0] in ("T", "t")
+
+
 def _exit_code_of_zombie(pid: int) -> int | None:
     """The only way to learn how a grandchild ended."""
+    state, status = _state_and_status(pid)
+    return os.waitstatus_to_exitcode(status) if state == "Z" else None
+
+
+def _state_and_status(pid: int) -> tuple[str, int]:
     try:
         state, *_, status = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (OSError, ValueError):
-        return None
-    return os.waitstatus_to_exitcode(int(status)) if state == "Z" else None
+        return "", 0
+    return state, int(status)

@@ -15,6 +15,9 @@ from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc import reports
 from smg_grpc_servicer.ipc.link import Link, listen
+from smg_grpc_servicer.proto.status_pb2 import ServerStatus
+from smg_grpc_servicer.recovery.engines import Engines
+from smg_grpc_servicer.recovery.restarts import Incident, Restarts
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
@@ -22,7 +25,7 @@ from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.supervisor.doorman import Doorman
 from smg_grpc_servicer.supervisor.http import MetricsServer
-from smg_grpc_servicer.supervisor.metrics import own_metrics
+from smg_grpc_servicer.supervisor.metrics import own_metrics, recovery_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
@@ -36,6 +39,9 @@ _SCHEDULER_GRACE = 3.0
 _KILL_PATIENCE = 10.0
 # A process that explains its end does so just before it, on another socket.
 _EXPLANATION_WAIT = 0.05
+# For a hung scheduler's stack, before a restart ends it.
+_STACK_WAIT = 3.0
+_SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 _POLL = 0.02
 _MOST_HEALTH_CLIENTS = 2048
 
@@ -61,11 +67,11 @@ class Supervisor:
         self._narrator = Narrator(self._settings, self._monitor, self._processes)
         # If the ticks stop, this port must not go on repeating the last answer either.
         self._board = Board(stale_after=self._settings.stall_timeout)
-        self._manager: Process | None = None
+        self._engines = Engines(instance, self._processes)
+        self._restarts = Restarts(instance, self._engines, self._pool, self._lifecycle, self._fail)
         self._manager_link: Link | None = None
         # A worker's last message can arrive after its slot has gone to its replacement.
         self._worker_links: set[Link] = set()
-        self._loaded: reports.EngineLoaded | None = None
         self._ending = asyncio.Event()
         self._stopping = False
         self._second_signal: int | None = None
@@ -89,6 +95,7 @@ class Supervisor:
             await self._stop()
         finally:
             self._stopping = True
+            self._restarts.stop()
             await self._processes.kill_all(_KILL_PATIENCE)
             await health_server.stop(None)
         if self._lifecycle.failure:
@@ -127,36 +134,47 @@ class Supervisor:
         if self._stopping:
             return
         now = time.monotonic()
+        self._advance(now)
+        judgement = self._monitor.judge(now)
+        trouble = judgement.engine_trouble
+        if trouble and trouble.state == "hung" and self._restarts.takes_failures:
+            # Told to the log and to nobody else: liveness must not fail for a moment.
+            self._narrator.tell_ranks(self._monitor.status(now))
+            self._restart(Incident("hang", trouble.description, self._engines.is_stopped))
+            return
+        status = self._status(now)
+        self._board.post(status, now)
+        bulletin = self._monitor.bulletin(status, now)
+        self._restarts.add_orders(bulletin, judgement)
+        self._pool.publish(bulletin)
+        self._narrator.tell(status)
+
+    def _advance(self, now: float) -> None:
+        lifecycle, pool = self._lifecycle, self._pool
         # SGLang's import takes every core, so it waits until the serving port is open.
-        if (
-            self._manager is None
-            and self._pool.all_listening
-            and self._lifecycle.phase == "loading"
-        ):
-            self._start_manager()
-        if self._pool.all_warm and self._lifecycle.enter("serving", now):
+        if lifecycle.phase == "loading" and self._engines.manager is None and pool.all_listening:
+            try:
+                self._engines.start()
+            except OSError as error:
+                self._fail(f"cannot start the request manager: {error}")
+        has_warmed = lifecycle.phase == "warming" and pool.all_warm
+        if has_warmed:
+            lifecycle.enter("serving", now)
+        if self._restarts.step(now) or has_warmed:
             assert self._manager_link is not None
             self._manager_link.send(reports.Warmed())
         self._monitor.look_at_workers(now)
-        status = self._monitor.status(now)
-        self._board.post(status, now)
-        self._pool.publish(self._monitor.bulletin(status, now))
-        self._narrator.tell(status)
 
-    def _start_manager(self) -> None:
-        environment = dict(os.environ)
-        try:
-            if self._settings.enable_metrics:
-                os.mkdir(self._instance.engine_metrics_dir)
-                environment["PROMETHEUS_MULTIPROC_DIR"] = self._instance.engine_metrics_dir
-            self._manager = self._processes.spawn("manager", "request manager", environment)
-        except OSError as error:
-            self._fail(f"cannot start the request manager: {error}")
+    def _status(self, now: float) -> ServerStatus:
+        status = self._monitor.status(now)
+        self._restarts.describe(status.recovery, now)
+        return status
 
     def _metrics(self) -> list[Metric]:
-        monitor = self._monitor
+        monitor, pool = self._monitor, self._pool
         status, shm = monitor.status(time.monotonic()), self._describe_shm()
-        return own_metrics(status, monitor.evidence, self._pool, shm, monitor.dropped_log_lines)
+        own = own_metrics(status, monitor.evidence, pool, shm, monitor.dropped_log_lines)
+        return own + recovery_metrics(self._restarts, pool)
 
     def _accept(self) -> Link:
         return Link(reports.ToSupervisor, self._on_message, self._worker_links.discard)
@@ -164,32 +182,52 @@ class Supervisor:
     def _on_message(self, link: Link, message: object) -> None:
         slot = self._pool.slot_of(link)
         match message:
-            case reports.EngineReport():
-                self._monitor.report = message
             case reports.WorkerReport() if slot is not None:
                 if self._pool.on_report(slot, message):
                     self._publish()
             case reports.Hello():
                 self._on_hello(link, message.pid)
+            case reports.Blame():
+                self._restarts.on_blame(message)
+            case reports.AbortHeld():
+                self._pool.tell(message)
+            case reports.Failure() if link in self._worker_links:
+                self._on_worker_failure(slot, message.cause)
+            case reports.AwaitingTurn():
+                self._engines.on_awaiting_turn(link, message.group)
+            case reports.Carryover():
+                self._engines.carryover = message
+            case _ if isinstance(message, reports.FromEngine):
+                self._on_engine_message(link, message)
+
+    def _on_engine_message(self, link: Link, message: reports.FromEngine) -> None:
+        if not self._engines.is_current(message.group):
+            if isinstance(message, reports.Failure):
+                self._engines.on_others_failure(message)
+            return
+        match message:
+            case reports.EngineReport():
+                self._monitor.on_report(message)
             case reports.EngineProcess():
                 self._on_engine_process(message)
             case reports.EngineLoaded():
-                self._loaded, self._manager_link = message, link
+                self._manager_link = link
                 self._monitor.model = message.facts.model_info.get("served_model_name", "")
                 self._lifecycle.enter("warming", time.monotonic())
-                self._pool.tell(message)
+                self._pool.gain_engine(message)
                 self._publish()
-            case reports.Failure() if link in self._worker_links:
-                self._on_worker_failure(slot, message.cause)
+            case reports.Failure() if self._restarts.takes_failures:
+                self._restarts.explain(message.cause)
+                self._restart(Incident("crash", message.cause, is_explained=True))
             case reports.Failure():
                 self._fail(message.cause)
 
     def _on_worker_failure(self, slot: Slot | None, cause: str) -> None:
         if slot is not None:
             slot.failure = cause
-        # Once the server is up, one worker's failure must not end the requests of the others.
-        if not self._lifecycle.has_served and not (slot and slot.is_attached):
-            self._fail(cause)
+        # Once the engine is up, one worker's failure must not end the requests of the others.
+        if not self._lifecycle.engine_is_warm and not (slot and slot.is_attached):
+            self._fail(f"the restart failed: {cause}" if self._lifecycle.outage else cause)
 
     def _on_hello(self, link: Link, pid: int) -> None:
         self._worker_links.add(link)
@@ -197,10 +235,9 @@ class Supervisor:
         welcome = self._pool.welcome(
             link, pid, has_served=self._lifecycle.has_served, swept=self._swept
         )
-        link.send(self._monitor.bulletin(self._monitor.status(now), now))
+        link.send(self._monitor.bulletin(self._status(now), now))
         link.send(welcome)
-        if self._loaded is not None:
-            link.send(self._loaded)
+        self._pool.introduce_engine(link)
 
     def _on_engine_process(self, message: reports.EngineProcess) -> None:
         process = self._processes.watched.get(message.pid)
@@ -222,11 +259,34 @@ class Supervisor:
         elif self._settings.is_follower and self._lifecycle.phase == "draining":
             # Node 0 has finished, and has told every rank to exit.
             self._stopping = True
-        elif not self._stopping:
-            cause = self._processes.first_cause(process).describe_end()
-            if process.dp_rank is not None:
-                self._monitor.dead_ranks[process.dp_rank] = cause
-            loop.call_later(_EXPLANATION_WAIT, self._fail, cause)
+        elif self._stopping:
+            return
+        elif process.role == "standby":
+            self._engines.lose_standby(process.describe_end())
+        else:
+            self._on_engine_death(process)
+
+    def _on_engine_death(self, process: Process) -> None:
+        self._engines.note_end(process)
+        first = self._processes.first_cause(process)
+        cause = first.describe_end()
+        if self._restarts.takes_failures:
+            was_signalled = first.exit_code is None or -first.exit_code in _SIGNALS_FROM_OUTSIDE
+            self._restart(Incident("crash", cause, was_signalled))
+            return
+        if process.dp_rank is not None:
+            self._monitor.dead_ranks[process.dp_rank] = cause
+        asyncio.get_running_loop().call_later(_EXPLANATION_WAIT, self._fail, cause)
+
+    def _restart(self, incident: Incident) -> None:
+        async def last_look() -> None:
+            await asyncio.sleep(_EXPLANATION_WAIT)
+            await self._wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
+            self._monitor.forget_loads()
+
+        if not self._stopping:
+            self._restarts.begin(incident, last_look)
+            self._publish()
 
     def _on_signal(self, number: int) -> None:
         if self._ending.is_set():
@@ -265,14 +325,17 @@ class Supervisor:
             logger.warning("ending %d requests that have not finished", self._pool.in_flight)
 
     async def _stop(self) -> None:
+        # A hung engine would not read the order to exit.
+        is_live = self._monitor.judge(time.monotonic()).services["liveness"].serving
         self._stopping = True
+        self._restarts.stop()
         self._pool.stop(self._lifecycle.failure or "the server has shut down")
 
         def none_left(role: str) -> bool:
             return all(process.role != role for process in self._processes.watched.values())
 
         await self._wait(lambda: none_left("worker"), _WORKER_GRACE)
-        if self._manager_link is not None and not self._lifecycle.failure:
+        if self._manager_link is not None and is_live and self._pool.engine_is_loaded:
             self._manager_link.send(reports.Stop("the server has shut down"))
             await self._wait(lambda: none_left("scheduler"), _SCHEDULER_GRACE)
 

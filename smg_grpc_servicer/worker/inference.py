@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.limits.copies import check_copies
+from smg_grpc_servicer.recovery.kept import Kept, fingerprint
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
@@ -17,6 +18,10 @@ from smg_grpc_servicer.worker.image_transport import ImageTransport
 from smg_grpc_servicer.worker.responses import write_responses
 from smg_grpc_servicer.worker.streams import Stream, Streams
 from smg_grpc_servicer.worker.validation import validate_embed, validate_generate
+
+
+def blamed() -> RequestError:
+    return invalid("this request makes the engine crash or hang, and is refused for an hour")
 
 
 class Inference:
@@ -40,6 +45,8 @@ class Inference:
         self._images = ImageTransport(segment_prefix, inline_reason)
         # Clients' samples, from validation until their last response is written.
         self.in_flight = 0
+        # The fingerprints of requests that have ended an engine.
+        self.quarantined: list[bytes] = []
 
     async def generate(
         self,
@@ -74,6 +81,21 @@ class Inference:
             embedding=vector, embedding_dim=len(vector), prompt_tokens=sample.prompt_tokens
         )
 
+    async def send_again(self, stream: Stream, work: Generate | Embed) -> None:
+        """Raises RequestError if this engine has less room than the last, and too little."""
+        if isinstance(work, Generate) and self.facts.max_sequence_tokens:
+            room = self.facts.max_sequence_tokens - len(work.input_ids)
+            if work.sampling["max_new_tokens"] > room:
+                if room <= max(work.sampling["min_new_tokens"], *stream.token_counts()):
+                    raise RequestError("UNAVAILABLE", "the engine restarted with a smaller cache")
+                work.sampling["max_new_tokens"] = room
+        if work.images is not None:
+            await self._images.prepare(work.images, work.samples)
+        if stream.is_live:
+            self._streams.send(stream, work)
+        elif work.images is not None:
+            remove_segments(work.images.segments)
+
     @contextlib.asynccontextmanager
     async def _running(
         self, work: Generate | Embed, trace_headers: dict[str, str] | None, warmup_rank: int | None
@@ -85,13 +107,19 @@ class Inference:
         await self._make_room(counted)
         self.in_flight += counted
         try:
+            # Half of a prefill/decode request is in its peer, which we cannot rewind.
+            can_outlive = self._settings.engine_restarts and self.facts.disaggregation == "null"
+            kept = Kept(work) if counted and can_outlive else None
             if work.images is not None:
                 transport = await self._images.prepare(work.images, work.samples)
                 if counted:
                     self._tally.stats.count_images(transport)
             if isinstance(work, Generate):
                 check_copies(work)
+            if self.quarantined and counted and fingerprint(work) in self.quarantined:
+                raise blamed()
             stream = self._streams.open(work)
+            stream.kept = kept
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
             try:

@@ -1,6 +1,7 @@
 """sglang.grpc.scheduler.SglangScheduler: the router's contract."""
 
 import asyncio
+from collections.abc import Callable
 
 import msgspec
 from smg_grpc_proto.generated import common_pb2 as common
@@ -9,7 +10,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
-from smg_grpc_servicer.ipc.reports import Bulletin
+from smg_grpc_servicer.ipc.reports import AbortHeld, Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.profiling import check_profile_options
@@ -35,8 +36,14 @@ class SchedulerService:
     inference: Inference | None = None
 
     def __init__(
-        self, settings: Settings, board: Board, manager: ManagerClient, corks: Corks
+        self,
+        settings: Settings,
+        board: Board,
+        manager: ManagerClient,
+        corks: Corks,
+        tell_supervisor: Callable[[AbortHeld], None] = lambda message: None,
     ) -> None:
+        self._tell_supervisor = tell_supervisor
         self._corks = corks
         self._settings = settings
         self._board = board
@@ -62,7 +69,14 @@ class SchedulerService:
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if not request.request_id:
             raise invalid("request_id is empty, and must be the id of the request to abort")
-        result = await self._manager.call(calls.Abort(request.request_id))
+        try:
+            result = await self._manager.call(calls.Abort(request.request_id))
+        except RequestError:
+            if not self._settings.engine_restarts or self.inference is None:
+                raise
+            result = calls.Result(message="aborted the requests that wait for the engine")
+        if self.bulletin.is_recovering or not self._manager.connected:
+            self._tell_supervisor(AbortHeld(request.request_id))
         return pb.AbortResponse(success=result.success, message=result.message)
 
     async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:

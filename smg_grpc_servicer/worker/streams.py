@@ -13,8 +13,9 @@ from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
-from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row
+from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row, scheduler_id
 from smg_grpc_servicer.limits.unread import UnreadStreams
+from smg_grpc_servicer.recovery.kept import Kept
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
@@ -24,6 +25,7 @@ class Sample:
     __slots__ = (
         *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
         *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
+        "is_continued",
     )
 
     def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
@@ -39,12 +41,18 @@ class Sample:
         # Serialized messages. Joined, they parse as one whose lists are joined.
         self.input_logprobs = b""
         self.logprobs = bytearray()
+        # Its prompt's counts are then those that the first engine gave.
+        self.is_continued = False
 
 
 class Stream:
     def __init__(self, work: Generate | Embed, unread: UnreadStreams | None = None) -> None:
         self.unread = unread or UnreadStreams()
         self.first_key = work.key
+        self.caller_id = work.caller_id
+        # Set if it can outlive its engine.
+        self.kept: Kept | None = None
+        self.was_resumed = False
         self.is_incremental = isinstance(work, Generate) and work.stream
         self.is_counted = not work.is_warmup
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
@@ -56,6 +64,29 @@ class Stream:
         self.waiter: asyncio.Future[None] | None = None
         # Returns False if the last write is still under way.
         self.send_at_once: Callable[[Sample], bool] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it needs more from an engine."""
+        return self.error is None and any(sample.finish is None for sample in self.samples)
+
+    @property
+    def has_sent(self) -> bool:
+        return any(each.finish or (self.is_incremental and each.tokens) for each in self.samples)
+
+    def token_counts(self) -> list[int]:
+        return [len(sample.tokens) for sample in self.samples if sample.finish is None]
+
+    def progress(self) -> list[list[int] | None]:
+        return [None if sample.finish else sample.tokens.tolist() for sample in self.samples]
+
+    def start_over(self) -> None:
+        """Forget the output of unfinished samples, of which the client must have none."""
+        for sample in self.samples:
+            if sample.finish is None:
+                self.logprob_bytes -= len(sample.input_logprobs) + len(sample.logprobs)
+                del sample.tokens[:], sample.logprobs[:]
+                sample.input_logprobs, sample.reasoning_tokens = b"", 0
 
     async def wait(self) -> None:
         if not self.ready and self.error is None:
@@ -70,6 +101,12 @@ class Stream:
         sample.is_ready = False
         return sample
 
+    def mark_ready(self, sample: Sample) -> None:
+        if not sample.is_ready:
+            sample.is_ready = True
+            self.ready.append(sample)
+            self.wake()
+
     def wake(self) -> None:
         waiter, self.waiter = self.waiter, None
         if waiter is not None and not waiter.done():
@@ -83,7 +120,9 @@ class Streams:
         self._max_output_bytes = max_output_bytes
         self._next_key = 0
         self._unfinished: dict[int, Sample] = {}
-        self._open: set[Stream] = set()
+        # In the order of their arrival.
+        self._open: dict[Stream, None] = {}
+        self.serial = 0
         self.unread = UnreadStreams()
         self.manager = ManagerClient(self._on_rows, self._on_manager_gone)
         self.manager_gone = asyncio.Event()
@@ -92,18 +131,46 @@ class Streams:
         """Send the work on. The caller must `close` the stream."""
         if not self.manager.connected:
             raise RequestError("UNAVAILABLE", MANAGER_GONE)
-        work.key = self._next_key
-        self._next_key += work.samples
         stream = Stream(work, self.unread)
-        self.manager.send(work)
-        self._open.add(stream)
-        for sample in stream.samples:
-            self._unfinished[work.key + sample.index] = sample
+        self.send(stream, work)
+        self._open[stream] = None
         return stream
 
+    def send(self, stream: Stream, work: Generate | Embed) -> None:
+        """Under new keys, so that no late row of a suspended stream is taken for a new one."""
+        work.key = stream.first_key = self._next_key
+        self._next_key += work.samples
+        self.manager.send(work)
+        for sample in stream.samples:
+            if sample.finish is None:
+                sample.is_continued = bool(sample.tokens)
+                self._unfinished[work.key + sample.index] = sample
+
+    def suspend(self, stream: Stream) -> None:
+        """Take it from the engine. Its client goes on waiting."""
+        keys = range(stream.first_key, stream.first_key + len(stream.samples))
+        if live := [key for key in keys if self._unfinished.pop(key, None)]:
+            self.manager.send(Cancel(live))
+
+    def live(self) -> list[Stream]:
+        return [stream for stream in self._open if stream.is_live]
+
+    def scheduler_ids(self, stream: Stream) -> list[str]:
+        return [scheduler_id(self.serial, stream.first_key + each.index) for each in stream.samples]
+
+    def abort_caller_id(self, caller_id: str) -> None:
+        """As the request manager would, if there were one."""
+        for stream in self.live():
+            if stream.caller_id == caller_id:
+                self.suspend(stream)
+                for sample in stream.samples:
+                    if sample.finish is None:
+                        sample.finish = Finish("abort")
+                        stream.mark_ready(sample)
+
     def close(self, stream: Stream) -> None:
-        self._open.remove(stream)
-        self._cancel_unfinished(stream)
+        del self._open[stream]
+        self.suspend(stream)
         if stream.is_counted:
             stats = self._tally.stats
             if any(sample.tokens or sample.finish for sample in stream.samples):
@@ -122,10 +189,18 @@ class Streams:
 
     def fail_all(self, error: RequestError) -> None:
         for stream in self._open:
-            self._fail(stream, error)
+            self.fail(stream, error)
+
+    def fail(self, stream: Stream, error: RequestError) -> None:
+        # The handler may be stuck writing to a client that does not read, so cancel from here.
+        self.suspend(stream)
+        stream.error = stream.error or RequestError(error.code, error.message, error.trailers)
+        stream.wake()
 
     def _on_manager_gone(self) -> None:
-        self.fail_all(RequestError("UNAVAILABLE", MANAGER_GONE))
+        for stream in self.live():
+            if stream.kept is None:
+                self.fail(stream, RequestError("UNAVAILABLE", MANAGER_GONE))
         self.manager_gone.set()
 
     def _on_rows(self, rows: list[Row]) -> None:
@@ -163,12 +238,9 @@ class Streams:
                     if stream.waiter and stream.send_at_once and stream.send_at_once(sample):
                         continue
             except Exception as error:  # noqa: BLE001 - a row belongs to one request
-                self._fail(stream, unreturnable(error))
+                self.fail(stream, unreturnable(error))
                 continue
-            if not sample.is_ready:
-                sample.is_ready = True
-                stream.ready.append(sample)
-                stream.wake()
+            stream.mark_ready(sample)
 
     def _absorb(self, key: int, sample: Sample, detail: Detail) -> bool:
         """False if the request fails with this row."""
@@ -176,10 +248,10 @@ class Streams:
         if finish is not None:
             del self._unfinished[key]
             if finish.code is not None:
-                self._fail(stream, RequestError(finish.code, finish.message, _trailers(finish)))
+                self.fail(stream, RequestError(finish.code, finish.message, _trailers(finish)))
                 return False
             sample.finish = finish
-        if detail.prompt_tokens is not None:
+        if detail.prompt_tokens is not None and not sample.is_continued:
             sample.prompt_tokens, sample.cached_tokens = detail.prompt_tokens, detail.cached_tokens
         sample.reasoning_tokens = detail.reasoning_tokens or sample.reasoning_tokens
         if detail.input_logprobs is not None:
@@ -195,20 +267,9 @@ class Streams:
                 f"the logprobs that this request asks for exceed "
                 f"--max-output-mib ({self._max_output_bytes >> 20})"
             )
-            self._fail(stream, RequestError("INVALID_ARGUMENT", message))
+            self.fail(stream, RequestError("INVALID_ARGUMENT", message))
             return False
         return True
-
-    def _fail(self, stream: Stream, error: RequestError) -> None:
-        # The handler may be stuck writing to a client that does not read, so cancel from here.
-        self._cancel_unfinished(stream)
-        stream.error = stream.error or RequestError(error.code, error.message, error.trailers)
-        stream.wake()
-
-    def _cancel_unfinished(self, stream: Stream) -> None:
-        keys = range(stream.first_key, stream.first_key + len(stream.samples))
-        if live := [key for key in keys if self._unfinished.pop(key, None)]:
-            self.manager.send(Cancel(live))
 
 
 def _trailers(finish: Finish) -> Trailers:

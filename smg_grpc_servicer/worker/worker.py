@@ -14,8 +14,10 @@ from smg_grpc_servicer.ipc.calls import Identify
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.link import Link, connect
 from smg_grpc_servicer.ipc.reports import (
+    AbortHeld,
     Bulletin,
     EngineLoaded,
+    EngineLost,
     Failure,
     FromSupervisor,
     Hello,
@@ -26,6 +28,7 @@ from smg_grpc_servicer.ipc.reports import (
 from smg_grpc_servicer.limits.message_size import received_bytes
 from smg_grpc_servicer.logs import configure_logging, dropped_log_lines
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
+from smg_grpc_servicer.recovery.holder import Holder
 from smg_grpc_servicer.rpc.auth import KeyCheck
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
@@ -59,19 +62,26 @@ class Worker:
         self._board = Board(stale_after=settings.stall_timeout)
         corks = Corks(settings.port)
         self._streams = Streams(self._tally, corks, settings.max_output_mib << 20)
-        self._service = SchedulerService(settings, self._board, self._streams.manager, corks)
+        self._link = Link(
+            FromSupervisor, self._on_message, lambda link: self._stop("the supervisor is gone")
+        )
+        self._service = SchedulerService(
+            settings, self._board, self._streams.manager, corks, self._link.send
+        )
+        self._holder: Holder | None = None
         self._warmup = WarmupRunner(settings, self._report)
         self._server: grpc.aio.Server | None = None
         self._message_limit = 0
         # The server that answered while the model loaded, if another has taken its place.
         self._earlier: tuple[grpc.aio.Server, asyncio.Task[None]] | None = None
         self._leaving: asyncio.Task[None] | None = None
-        self._link = Link(
-            FromSupervisor, self._on_message, lambda link: self._stop("the supervisor is gone")
-        )
         loop = asyncio.get_running_loop()
         self._welcome: asyncio.Future[Welcome] = loop.create_future()
-        self._facts: asyncio.Future[EngineFacts] = loop.create_future()
+        self._facts: EngineFacts | None = None
+        self._loaded: asyncio.Future[EngineLoaded] = loop.create_future()
+        self._engine_number = 0
+        # All that we do with one engine. Its loss cancels this.
+        self._attending: asyncio.Task[NoReturn] | None = None
         self._stopped: asyncio.Future[str] = loop.create_future()
 
     async def run(self) -> str:
@@ -94,6 +104,7 @@ class Worker:
             self._streams.fail_all(RequestError("UNAVAILABLE", reason))
         except FatalError as error:
             self._link.send(Failure(str(error)))
+            self._streams.fail_all(RequestError("UNAVAILABLE", str(error)))
             return str(error)
         finally:
             if self._earlier is not None:
@@ -105,39 +116,76 @@ class Worker:
     async def _start(self) -> None:
         welcome = await self._welcome
         configure_logging(f"worker {welcome.number}", self._settings.log_level)
-        listen = functools.partial(self._listen, welcome)
+        self._streams.serial = welcome.serial
         if not welcome.listen_when_warm:
-            await listen()
-        facts = await self._facts
+            await self._listen(welcome)
+        while True:
+            await self._loaded
+            # A loss may have come in the meantime.
+            if not self._loaded.done():
+                continue
+            self._attending = asyncio.create_task(self._attend(welcome, self._loaded.result()))
+            try:
+                await asyncio.wait([self._attending])
+            finally:
+                self._attending.cancel()
+            if not self._attending.cancelled():
+                self._attending.result()
+            welcome.warm_engine_shapes = welcome.number == 0
+
+    async def _attend(self, welcome: Welcome, loaded: EngineLoaded) -> NoReturn:
+        """Connect to an engine, warm up, and raise FatalError if the link breaks."""
+        facts = self._facts = loaded.facts
+        self._engine_number = loaded.number
         if not welcome.listen_when_warm:
-            await listen()
-        prefix = image_segment_prefix(self._instance.id, os.getpid())
+            await asyncio.shield(self._listen(welcome))
+        streams = self._streams
+        streams.manager_gone.clear()
         try:
-            await self._streams.manager.connect(self._instance.manager_socket)
+            await streams.manager.connect(self._instance.manager_socket)
         except OSError:
             await self._fail_for_want_of_a_manager()
-        self._streams.manager.send(Identify(prefix))
-        inference = Inference(facts, self._settings, self._streams, self._tally, prefix)
-        self._service.inference = inference
-        lock = os.path.join(
-            self._instance.temp_dir, warmup_lock_name(owner_key(self._supervisor_pid))
-        )
-        steps = plan_steps(facts, self._settings, engine_shapes=welcome.warm_engine_shapes)
-        if welcome.warm_engine_shapes:
-            steps += feature_steps(facts, self._settings)
-        await self._warmup.run(inference, steps, lock if welcome.take_warmup_lock else None, listen)
-        await self._streams.manager_gone.wait()
+        prefix = image_segment_prefix(self._instance.id, os.getpid())
+        streams.manager.send(Identify(prefix, welcome.serial))
+        inference = self._service.inference or self._make_inference(facts, prefix)
+        inference.facts = facts
+        try:
+            await self._warm_up(welcome, inference)
+        except FatalError:
+            if streams.manager.connected:
+                raise
+        await streams.manager_gone.wait()
         await self._fail_for_want_of_a_manager()
 
+    def _make_inference(self, facts: EngineFacts, segment_prefix: str) -> Inference:
+        settings, streams, tally = self._settings, self._streams, self._tally
+        inference = Inference(facts, settings, streams, tally, segment_prefix)
+        self._service.inference = inference
+        self._holder = Holder(settings, streams, inference, tally, self._link.send, self._report)
+        return inference
+
+    async def _warm_up(self, welcome: Welcome, inference: Inference) -> None:
+        facts, settings = inference.facts, self._settings
+        steps = plan_steps(facts, settings, engine_shapes=welcome.warm_engine_shapes)
+        if welcome.warm_engine_shapes:
+            steps += feature_steps(facts, settings)
+        name = warmup_lock_name(owner_key(self._supervisor_pid))
+        lock = os.path.join(self._instance.temp_dir, name) if welcome.take_warmup_lock else None
+        await self._warmup.run(
+            inference, steps, lock, lambda: asyncio.shield(self._listen(welcome))
+        )
+
     async def _fail_for_want_of_a_manager(self) -> NoReturn:
-        # If the manager has died, the supervisor is about to stop us, and knows the cause.
-        await asyncio.sleep(_STOP_GRACE)
+        # If the manager has died, the supervisor is about to say so, and knows the cause. A
+        # process that held a GPU can close its sockets well before it is seen to end.
+        settings = self._settings
+        await asyncio.sleep(settings.stall_timeout if settings.engine_restarts else _STOP_GRACE)
         raise FatalError("it has lost its link to the request manager")
 
     async def _listen(self, welcome: Welcome) -> None:
         """Open the port, or open it anew: gRPC cannot change a limit that depends on the model."""
         settings = self._settings
-        limit = received_bytes(self._facts.result() if self._facts.done() else None, settings)
+        limit = received_bytes(self._facts, settings)
         if limit == self._message_limit:
             return
         shm = functools.partial(
@@ -172,21 +220,43 @@ class Worker:
     def _count(self, method: str, code: str) -> None:
         self._tally.stats.count_rpc(method, code)
 
-    def _on_message(self, link: Link, message: Welcome | EngineLoaded | Bulletin | Stop) -> None:
+    def _on_message(self, link: Link, message: object) -> None:
         match message:
             case Bulletin():
-                self._service.bulletin = message
-                self._board.post(ServerStatus.FromString(message.status), message.sent_at)
-                self._report()
-                self._heap.trim_if_grown()
-                if self._leaving and (self._leaving.done() or not self._in_flight()):
-                    self._stop(_LEFT)
+                self._on_bulletin(message)
             case Welcome():
                 self._welcome.set_result(message)
             case EngineLoaded():
-                self._facts.set_result(message.facts)
+                self._loaded.set_result(message)
+            case EngineLost():
+                self._on_engine_lost(message)
+            case AbortHeld():
+                self._streams.abort_caller_id(message.caller_id)
             case Stop():
                 self._stop(message.reason)
+
+    def _on_bulletin(self, bulletin: Bulletin) -> None:
+        self._service.bulletin = bulletin
+        self._board.post(ServerStatus.FromString(bulletin.status), bulletin.sent_at)
+        if self._holder is not None and self._service.inference is not None:
+            self._service.inference.quarantined = bulletin.quarantined
+            has_turn = bulletin.trying == self._welcome.result().number
+            self._holder.on_bulletin(bulletin, has_turn=has_turn)
+        self._report()
+        self._heap.trim_if_grown()
+        if self._leaving and (self._leaving.done() or not self._in_flight()):
+            self._stop(_LEFT)
+
+    def _on_engine_lost(self, loss: EngineLost) -> None:
+        if self._attending is not None:
+            self._attending.cancel()
+        if self._loaded.done():
+            self._loaded = asyncio.get_running_loop().create_future()
+        self._warmup = WarmupRunner(self._settings, self._report)
+        if self._holder is not None:
+            self._holder.on_engine_lost(loss)
+        self._streams.manager.close()
+        self._report()
 
     def _report(self) -> None:
         self._link.send(
@@ -199,6 +269,9 @@ class Worker:
                 dropped_log_lines=dropped_log_lines(),
                 prefill_pending_tokens=self._streams.prefill_pending_tokens(),
                 has_streams=self._streams.has_streams(),
+                engine=self._engine_number,
+                held=self._holder.held if self._holder else 0,
+                untried=self._holder.untried if self._holder else 0,
             )
         )
 

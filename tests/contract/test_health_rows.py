@@ -1,6 +1,5 @@
 """Slow is told from stuck, by real processes in front of scripted schedulers."""
 
-import concurrent.futures
 import time
 
 import pytest
@@ -10,11 +9,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.contract.conftest import HANG, SHORT_TIMEOUTS, STALL
 from tests.scripted.scheduler import PREFILL_CHUNK, expected_tokens
 from tests.support.calls import completes, failure
+from tests.support.readers import in_background
 from tests.support.waiting import holds_for, holds_until, wait_until
-
-
-def in_background(call, *args, **kwargs):
-    return concurrent.futures.ThreadPoolExecutor(1).submit(call, *args, **kwargs)
 
 
 def live_and_ready(server):

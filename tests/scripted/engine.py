@@ -16,6 +16,7 @@ from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
 from smg_grpc_servicer.ipc.reports import EngineProcess
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.manager.turn import wait_for_turn
 from smg_grpc_servicer.manager.zmq_reader import read_forever
 from tests.scripted.scheduler import VOCAB_SIZE, expected_tokens, spawn
 
@@ -29,6 +30,7 @@ def launch(instance):
     for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args(instance.settings.engine_argv)
+    wait_for_turn(instance)
     if Path(options.model_path, "unloadable").exists():
         raise FatalError("the scripted model does not load")
     return ScriptedEngine(instance, options)
@@ -58,11 +60,14 @@ class ScriptedEngine:
             is_generation=not options.is_embedding,
             vision=Vision(shared_memory=True) if options.vision else None,
             tokenizer_dir=options.model_path,
+            model_info={"served_model_name": "scripted", "model_path": options.model_path},
+            hidden_states="last",
+            hidden_size=4,
         )
         self.preloaded_adapters = []
         self.publishes_kv_events = not options.no_kv_events
-        self.outbox = self.bind(zmq.PULL, f"{instance.runtime_dir}/out")
-        self.inboxes = [self.bind(zmq.PUSH, f"{instance.runtime_dir}/in-{rank}") for rank in ranks]
+        self.outbox = self.bind(zmq.PULL, f"{instance.engine_dir}/out")
+        self.inboxes = [self.bind(zmq.PUSH, f"{instance.engine_dir}/in-{rank}") for rank in ranks]
         self.turns = itertools.cycle(ranks)
         self.loads = [None] * options.dp_size
         self.special = {}
@@ -76,7 +81,7 @@ class ScriptedEngine:
         return socket
 
     def start_schedulers(self, instance, options):
-        common = {"directory": options.model_path, "sockets": instance.runtime_dir}
+        common = {"directory": options.model_path, "sockets": instance.engine_dir}
         common["journal"] = not options.no_journal
         if options.dp_size == 1:
             self.child = spawn(rank=0, **common)
@@ -112,6 +117,7 @@ class ScriptedEngine:
             "prompt_tokens": len(work.input_ids),
             "first_token": expected_tokens(work.input_ids, 1, sample)[0],
             "count": work.sampling["max_new_tokens"] if generates else 0,
+            "made": len(work.progress[sample]) if generates and work.progress else 0,
             "lora_id": work.lora_id,
             "stream": generates and work.stream,
             "segment": work.images and work.images.segments and work.images.segments[sample],

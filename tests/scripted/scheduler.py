@@ -15,6 +15,8 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from smg_grpc_servicer.recovery.batch_record import BatchRecord
+
 VOCAB_SIZE = 1000
 PREFILL_CHUNK = 64
 
@@ -38,6 +40,9 @@ class Script(msgspec.Struct):
     max_running: int = 100_000
     max_queued: int = 100_000
     exit_code: int | None = None
+    # A step that would make this token for a client crashes, or never ends.
+    crashes_on: int | None = None
+    hangs_on: int | None = None
     kv_batches: int = 0
     # Messages of these kinds, "request" or "control", are lost.
     loses: list[str] = []
@@ -69,6 +74,7 @@ class Scheduler:
         self.inbox.connect(f"ipc://{sockets}/in-{rank}")
         self.outbox.connect(f"ipc://{sockets}/out")
         self.queue, self.running, self.acks = [], {}, []
+        self.record = BatchRecord(sockets, rank)
         self.deferred_flush = None
         self.prefill_work = self.steps = self.kv_sent = 0
         self.load_sent_at = 0.0
@@ -86,6 +92,7 @@ class Scheduler:
             self.retry_flush()
             self.publish_kv_events()
             self.admit()
+            self.record.write([list(self.running)])
             if self.running:
                 self.step()
             else:
@@ -124,7 +131,10 @@ class Scheduler:
         elif spec["segment"] and not self.take_segment(spec["segment"]):
             self.end(rid, "INTERNAL", "the segment is missing")
         else:
-            self.queue.append(Request(rid, spec, spec["first_token"], spec["prompt_tokens"]))
+            made = spec["made"]
+            self.queue.append(
+                Request(rid, spec, spec["first_token"], spec["prompt_tokens"], made, made)
+            )
 
     def take_segment(self, name):
         path = Path("/dev/shm", name)
@@ -176,6 +186,8 @@ class Scheduler:
         if self.script.step_time:
             time.sleep(self.script.step_time)
         self.wait_while("blocked")
+        if self.script.crashes_on or self.script.hangs_on:
+            self.meet_poison()
         self.steps += any(not rid.startswith("HEALTH_CHECK") for rid in self.running)
         rows, prefilled = [], self.prefill_work
         for request in list(self.running.values()):
@@ -201,6 +213,14 @@ class Scheduler:
             self.publish_load()
         if rows:
             self.send("rows", rows)
+
+    def meet_poison(self):
+        clients = [each for each in self.running.values() if each.rid.startswith("r")]
+        tokens = {(each.first_token + each.made) % VOCAB_SIZE for each in clients}
+        if self.script.crashes_on in tokens:
+            os._exit(1)
+        if self.script.hangs_on in tokens:
+            time.sleep(3600)
 
     def end(self, rid, code, message):
         self.note("end", rid=rid)

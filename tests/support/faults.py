@@ -13,11 +13,12 @@ PLUGINS = ROOT / "tests" / "plugins"
 class FaultyServer(Server):
     """`always` holds throughout, as `{"fixed_logits": True, "step_time": 0.02}` does."""
 
-    def __init__(self, directory, *flags, always=None, env=None, **options):
+    def __init__(self, directory, *flags, always=None, env=None, plugins=(), **options):
         self._script = Path(directory, f"faults-{secrets.token_hex(4)}.json")
         self._always = always or {}
         self.inject()
-        env = {"PYTHONPATH": str(PLUGINS / "faults"), "FAULTS": str(self._script), **(env or {})}
+        search = ":".join(str(PLUGINS / name) for name in ("faults", *plugins))
+        env = {"PYTHONPATH": search, "FAULTS": str(self._script), **(env or {})}
         super().__init__(directory, *flags, env=env, **options)
 
     def inject(self, **faults):

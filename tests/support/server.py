@@ -154,6 +154,19 @@ class Server:
         found = sorted(self.status().processes, key=lambda process: process.name)
         return [process.pid for process in found if process.role == role]
 
+    def kill(self, role="scheduler", position=0):
+        """Returns once the server has begun to restart its engine, or has given up."""
+        before = self.status().recovery.restarts
+        os.kill(self.pids(role)[position], signal.SIGKILL)
+        self.wait_restarts(before + 1)
+
+    def wait_restarts(self, count, timeout=30):
+        wait_until(lambda: self.status().recovery.restarts >= count, timeout, "a restart")
+
+    def wait_standby(self):
+        wait_until(lambda: self.status().recovery.standby == "ready", 120, "a standby")
+        return self
+
     def family(self):
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]

@@ -31,6 +31,8 @@ def replace_the_forward():
             time.sleep(0.01)
         if wanted.get("raises"):
             raise RuntimeError(wanted["raises"])
+        if wanted.get("poison") in batch.input_ids.tolist():
+            raise RuntimeError("poisoned")
         if path := wanted.get("describes_gc_in"):
             Path(path).write_text(json.dumps([gc.get_freeze_count(), gc.get_threshold()[0]]))
         time.sleep(wanted.get("step_time", 0))

@@ -1,0 +1,1 @@
+"""Outliving the engine: restarting it in place, and continuing its requests."""

@@ -1,0 +1,67 @@
+"""Lets a request enter with the tokens that an earlier engine made for it.
+
+It then looks like one that SGLang has retracted, whose prompt and output are computed again. The
+output stays output, so the budget, stop strings and penalties see it. What a retraction would have
+left in place is rebuilt: the grammar's state, the reasoning count, and what has been sent.
+"""
+
+import json
+from typing import Any
+
+from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
+from smg_grpc_servicer.sglang.versions import Sglang
+
+_PER_TOKEN_LISTS = [
+    f"output_{kind}_logprobs_{half}"
+    for kind in ("token", "top", "token_ids")
+    for half in ("val", "idx")
+]
+
+
+def as_input_text(tokens: list[int]) -> str:
+    """SGLang's message has no field for them, and a scheduler has no use for the prompt's text."""
+    return json.dumps(tokens)
+
+
+def accept_continuations(sgl: Sglang) -> None:
+    require(sgl.Req, "reset_for_retract")
+    require(sgl.SchedulerBatchResultProcessor, "_maybe_update_reasoning_tokens")
+
+    @wrap(sgl.Req, "__init__")
+    def with_earlier_tokens(init: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+        init(req, *args, **kwargs)
+        text = args[1] if len(args) > 1 else kwargs.get("origin_input_text")
+        req.smg_earlier_tokens = json.loads(text) if text and text.startswith("[") else None
+
+    # By now its grammar is compiled, and its images are in the prompt.
+    @wrap(sgl.Scheduler, "_add_request_to_queue")
+    def rebuilt(enqueue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+        if req.smg_earlier_tokens and not req.to_finish:
+            tokens, req.smg_earlier_tokens = req.smg_earlier_tokens, []
+            _rebuild(sgl, scheduler, req, tokens)
+        return enqueue(scheduler, req, *args, **kwargs)
+
+    # They were admitted once, and all come back at the same moment.
+    @wrap(sgl.Scheduler, "_abort_on_queued_limit")
+    def unless_continued(abort: Any, scheduler: Any, req: Any) -> Any:
+        return req.smg_earlier_tokens is None and abort(scheduler, req)
+
+
+def _rebuild(sgl: Sglang, scheduler: Any, req: Any, tokens: list[int]) -> None:
+    try:
+        for token in tokens if req.grammar is not None else ():
+            req.grammar.accept_token(token)
+    except ValueError:
+        message = "the engine restarted, and the constraint's state cannot be rebuilt"
+        req.to_finish, req.grammar = sgl.FINISH_ABORT(message, 503, "unavailable"), None
+        return
+    req.output_ids.extend(tokens)
+    scheduler.batch_result_processor._maybe_update_reasoning_tokens(req, tokens)
+    replace(req, "send_token_offset", len(tokens))
+    replace(req, "send_output_token_logprobs_offset", len(tokens))
+    # The prompt's logprobs left with the first token.
+    replace(req, "logprob_start_len", -1)
+    for name in _PER_TOKEN_LISTS if req.return_logprob else ():
+        if (values := require(req.logprob, name)) is not None:
+            values.extend([None] * len(tokens))
+    req.reset_for_retract()

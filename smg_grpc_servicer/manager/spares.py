@@ -57,6 +57,8 @@ class Spares:
         self._base = dict(os.environ)
         self._by_imports: dict[str, str | None] = {}
         self._idle = [_Spare(recipe, preload, directory) for recipe in recipes]
+        # Kept, so that their pipes stay open until they have read their jobs.
+        self._used: list[_Spare] = []
         # Of each process that has been asked for.
         self.recipes: list[Recipe] = []
 
@@ -89,6 +91,7 @@ class Spares:
         for spare in list(self._idle):
             if self._fits(spare.recipe, wanted):
                 self._idle.remove(spare)
+                self._used.append(spare)
                 with contextlib.suppress(OSError):
                     return spare.hand_over(target, args, kwargs)
         if self._idle:

@@ -8,6 +8,12 @@ COPY smg_grpc_servicer ./smg_grpc_servicer
 RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
 FROM ${SGLANG_IMAGE}
+# The base has no bytecode and our user cannot write any, so each process would compile its imports.
+# SGLang may lie outside site-packages. Some packages hold files that are not Python 3, which is
+# why the result is judged by SGLang's bytecode and not by the exit code.
+RUN sglang="$(python3 -P -c 'import importlib.util as u; print(*u.find_spec("sglang").submodule_search_locations)')" \
+    && { python3 -m compileall -qq -j 0 "$sglang" $(python3 -c 'import site; print(*site.getsitepackages())') || true; } \
+    && ls "$sglang"/srt/__pycache__/server_args.*.pyc
 COPY --from=wheel /wheels /wheels
 # The base may hold the PyPI distribution of the same name. At an equal version, pip would keep it.
 RUN python3 -m pip uninstall --yes --break-system-packages smg-grpc-servicer \

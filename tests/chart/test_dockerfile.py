@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import stat
@@ -42,6 +43,8 @@ class Image:
         run(sys.executable, "-m", "venv", root / "venv")
         [self.packages] = root.glob("venv/lib/*/site-packages")
         self.env = {**os.environ, "PATH": f"{root}/venv/bin:{os.environ['PATH']}"}
+        # As for the image's user, so that bytecode comes from the build alone.
+        self.env["PYTHONDONTWRITEBYTECODE"] = "1"
 
     def install_namesake(self):
         """Another distribution with our name and version, and a module that we lack."""
@@ -59,6 +62,20 @@ class Image:
                 wheel.writestr(name, content)
         run("python3", "-m", "pip", "install", path, env=self.env)
         assert (self.packages / "smg_grpc_servicer" / "namesake.py").exists()
+
+    def install_without_bytecode(self):
+        """As in the base: an editable SGLang, and a package with a file that does not compile."""
+        self.checkout = self.root / "workspace"
+        files = {
+            self.checkout / "sglang" / "__init__.py": "",
+            self.checkout / "sglang" / "srt" / "server_args.py": "",
+            self.packages / "sglang.pth": f"{self.checkout}\n",
+            self.packages / "dependency" / "ancient.py": "print 'Python 2'",
+            self.packages / "dependency" / "inner" / "module.py": "",
+        }
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(content)
 
     def replay(self):
         """Both stages share the root, so a COPY between them has nothing to do."""
@@ -85,6 +102,7 @@ class Image:
 def image(tmp_path_factory):
     image = Image(tmp_path_factory.mktemp("image"))
     image.install_namesake()
+    image.install_without_bytecode()
     (image.packages / "flashinfer_cubin" / "cubins" / "kernels").mkdir(parents=True)
     image.replay()
     return image
@@ -111,6 +129,17 @@ def test_our_package_replaces_its_namesake_whole(image):
     assert installed == modules(image.root / "src" / "smg_grpc_servicer")
     assert Path("sglang/server.py") in installed
     assert "No broken requirements" in run("python3", "-m", "pip", "check", env=image.env)
+
+
+def test_every_module_has_bytecode_that_python_takes(image):
+    modules = ("sglang.srt.server_args", "dependency.inner.module", "smg_grpc_servicer.settings")
+    program = f"import {', '.join(modules)}, grpc"
+    log = attempt("python3", "-v", "-c", program, env=image.env, cwd=image.root).stderr
+    loaded = re.findall(rf"^# code object from '?({image.root}.+?)'?$", log, re.MULTILINE)
+    assert [path for path in loaded if not path.endswith(".pyc")] == []
+    for module in modules:
+        folder, _, name = module.replace(".", "/").rpartition("/")
+        assert any(f"/{folder}/__pycache__/{name}." in path for path in loaded), module
 
 
 def test_any_user_may_add_links_among_flashinfers_kernels_and_nowhere_else(image):

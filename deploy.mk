@@ -16,8 +16,11 @@ deploy_needs = @command -v $(1) >/dev/null || \
 
 .PHONY: test-deploy
 
+# As in `make test`: two at once, but for the real scheduler.
+REAL_POD := tests/chart/test_running_pod.py
 test-deploy: install $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
-	$(BIN)/pytest tests/chart $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(REAL_POD) tests/chart $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/pytest $(REAL_POD) $(ARGS) $(OR_NONE_SELECTED)
 
 $(KUBERNETES_STAMP):
 	$(call deploy_needs,micromamba,helm and a kube-apiserver from conda-forge)

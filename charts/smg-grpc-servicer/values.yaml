@@ -3,6 +3,14 @@ model: ""
 # The name that clients and the router see. Empty means the value of `model`.
 servedModelName: ""
 
+# For a parent chart's `condition`.
+enabled: true
+# Replaces smg-RELEASE in names, and the release's name in the label app.kubernetes.io/instance.
+# A parent that has this chart twice must set it in each.
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
 # No image is published. Build the Dockerfile, then push it and set `repository`, or load it
 # onto the nodes under this name.
 image:
@@ -12,7 +20,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Copies of the model.
+# Copies of the model. Not used with autoscaling.
 replicas: 1
 # Pods in each copy. Above 1 the chart makes a LeaderWorkerSet, whose controller must be installed.
 nodes: 1
@@ -20,12 +28,16 @@ gpu:
   # For each pod. With 0, the server runs on the CPU.
   count: 1
   resource: nvidia.com/gpu
+  # The entry of resourceClaims that gives the GPUs. `resource` then only tells their vendor.
+  claim: ""
 # 0 means gpu.count times nodes. Set it when extraArgs has --dp-size or --pp-size.
 tensorParallelSize: 0
-# Processes behind the serving port.
+# Processes behind the serving port. A router keeps one connection, and so uses one of them.
 workers: 1
 # "prefill" or "decode" makes this release one side of a pair.
 disaggregationMode: ""
+# The other side's release, or its fullnameOverride. It must have this namespace and ports.grpc.
+pairedWith: ""
 
 # Flags for `smg-servicer serve`, which takes all of SGLang's.
 extraArgs: []
@@ -53,8 +65,30 @@ health:
 probes:
   # Its failureThreshold follows from health.startupTimeoutSeconds.
   startup: {periodSeconds: 5, timeoutSeconds: 1}
-  readiness: {periodSeconds: 2, timeoutSeconds: 1, failureThreshold: 2}
+  # The router can overlook, for a minute, a pod that was unready for less than 7 s.
+  # successThreshold times periodSeconds is the shortest time for which a pod is unready.
+  readiness: {periodSeconds: 2, timeoutSeconds: 1, failureThreshold: 2, successThreshold: 4}
   liveness: {periodSeconds: 10, timeoutSeconds: 1, failureThreshold: 3}
+
+# Restarts of a crashed or hung engine inside the running container. See docs/recovery.md.
+recovery:
+  # Allowed in an hour. "auto" is 3, or 0 with several nodes, where no other value works.
+  engineRestarts: auto
+  # How long a request is held for a restart.
+  resumeTimeoutSeconds: 120
+  # How long a restart may take. 0 means twice the first start, and at least 120.
+  restartTimeoutSeconds: 0
+  # Shortens a restart, for about 0.7 GiB of host memory for each GPU and 0.7 GiB more.
+  standby: true
+  # A stalled replica hands back requests that have sent nothing, for the router to retry.
+  # "auto" is true with several replicas or autoscaling, so going from 1 to 2 replaces the pod.
+  releaseOnStall: auto
+
+# Tell the router what each prefix cache holds. Without them, cache_aware routing estimates it.
+kvEvents:
+  enabled: false
+  # On loopback. Each further data-parallel rank takes the next port.
+  port: 5557
 
 # The termination grace is the sum of these, plus 20 s to end the processes.
 drain:
@@ -67,9 +101,85 @@ drain:
 rollout:
   maxSurge: 0
   maxUnavailable: 1
+# How long a new pod must stay ready before a rollout goes on. Only with one node.
+minReadySeconds: 0
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
+
+# The SMG router: an OpenAI-compatible HTTP API in front of the replicas that are ready.
+router:
+  enabled: false
+  image:
+    repository: lightseekorg/smg
+    tag: 1.13.0
+    pullPolicy: IfNotPresent
+  replicas: 1
+  # How it picks a replica.
+  policy: cache_aware
+  # A key of an existing Secret, which callers must send as a bearer token. Without one, whoever
+  # can ask for a completion can also add and remove the router's workers.
+  apiKey: {name: "", key: router-api-key}
+  ports:
+    http: 8000
+    metrics: 29000
+    health: 29001
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+  # Flags for `python3 -m smg.launch_router`.
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  resources:
+    requests:
+      cpu: 1
+      memory: 1Gi
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  topologySpreadConstraints: []
+  priorityClassName: ""
+
+# It needs the servers' metrics in Prometheus: see `monitoring`.
+autoscaling:
+  enabled: false
+  # "hpa" needs a custom metrics API, such as prometheus-adapter's. "keda" needs KEDA.
+  kind: hpa
+  minReplicas: 1
+  maxReplicas: 4
+  # Targets for the average replica; the one that asks for more replicas wins. 0 leaves one out.
+  # Both lie below where the router calls a replica overloaded: 8 and 0.8.
+  queuedRequests: 4
+  kvUsageRatio: 0.7
+  # A new replica takes minutes to serve, and a removed one takes its cache with it.
+  behavior:
+    scaleUp:
+      stabilizationWindowSeconds: 60
+      policies: [{type: Percent, value: 100, periodSeconds: 300}]
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]
+  keda:
+    # Required for "keda": the URL of your Prometheus.
+    serverAddress: ""
+    # Further settings of KEDA's Prometheus scaler, such as authModes or customHeaders.
+    metadata: {}
+    # As in {name: NAME}, for a TriggerAuthentication.
+    authenticationRef: {}
 
 # Each names a key of an existing Secret. With an empty name it is not used.
 secrets:
@@ -77,6 +187,9 @@ secrets:
   apiKey: {name: "", key: api-key}
   adminApiKey: {name: "", key: admin-api-key}
   tlsKeyPassword: {name: "", key: password}
+# Take admin calls, such as a pause or new weights, from the network without secrets.adminApiKey.
+# That includes the metrics port. `kubectl exec` needs neither.
+openAdmin: false
 # For the serving port only. A renewed Secret is picked up without a restart.
 tls:
   # An existing Secret with tls.crt and tls.key.
@@ -87,12 +200,30 @@ tls:
 # /dev/shm. What it holds counts against the container's memory.
 shm:
   size: 8Gi
-# /cache: downloaded models and compiled kernels.
+# /cache: downloaded models and compiled kernels. Set one of the three, or each new pod downloads
+# the model again.
 cache:
-  # A PersistentVolumeClaim. Without one, each new pod downloads the model again.
+  # A PersistentVolumeClaim of yours.
   existingClaim: ""
+  # With a size, the chart makes a claim, and deletes it with the release.
+  claim:
+    size: ""
+    # Empty means the cluster's default.
+    storageClassName: ""
+    # Pods on several machines need ReadWriteMany.
+    accessMode: ReadWriteOnce
+  # A folder that every node has and the pod's user can write. It fails the restricted level.
+  hostPath: ""
 extraVolumes: []
 extraVolumeMounts: []
+
+# Containers as in a pod's spec. They can mount the volumes cache, shm and tmp.
+initContainers: []
+sidecars: []
+# As in a pod's spec. The server's container gets them all, unless resources.claims picks some.
+resourceClaims: []
+# Further manifests. One that is given as text is a template.
+extraObjects: []
 
 # The GPUs are added to the limits.
 resources:
@@ -128,15 +259,20 @@ hostNetwork: false
 # Closes every port to all but these NetworkPolicy peers. An empty list admits nobody.
 networkPolicy:
   enabled: false
-  # To the serving port.
+  # To the router's port with router.enabled, and otherwise to the serving port.
   clients:
     - podSelector: {}
-  # To the metrics port.
+  # To the metrics ports.
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
-  # To every port: the other side of a prefill/decode pair.
+  # To every port of the servers. The release in pairedWith is admitted already.
   peers: []
+  # Further ingress rules for the servers' pods, as for a sidecar's port.
+  extraRules: []
+  # With several nodes, close SGLang's own ports even if `enabled` is false. That policy leaves the
+  # serving, metrics and health ports open to all, so turn it off if you have stricter ones.
+  protectGroup: true
 
 monitoring:
   # For the PodMonitor and the PrometheusRule, so that your Prometheus selects them.
@@ -159,6 +295,12 @@ monitoring:
     warmupSeconds: 300
     shmUsedRatio: 0.9
     errorRatio: 0.05
+    # This many within an hour.
+    engineRestarts: 2
+    # This many within 30 minutes.
+    stalls: 3
+    # For a replica that is cordoned or paused.
+    outOfRotationSeconds: 3600
   # A ConfigMap for Grafana's dashboard sidecar. One shows every release, so enable it once.
   dashboard:
     enabled: false

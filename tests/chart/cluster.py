@@ -7,15 +7,16 @@ import secrets
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.chart.certificates import pem_of
-from tests.chart.helm import NAMESPACE
+from tests.chart.helm import CHART, NAMESPACE, as_pod, helm
 from tests.chart.tools import attempt, daemon, program
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
 
 _CUSTOM_KINDS = {
-    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
-    "PodMonitor": "monitoring.coreos.com",
-    "PrometheusRule": "monitoring.coreos.com",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "PodMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
 }
 
 
@@ -37,6 +38,35 @@ class Cluster:
     def dry_run(self, objects):
         flags = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
         return self.attempt("apply", *flags, "--filename", "-", objects=objects)
+
+    def get(self, kind, name):
+        return json.loads(self.kubectl("get", kind, name, "--output=json"))
+
+    def install(self, release, verb="install", **values):
+        """Return the chart's notes."""
+        values = {"model": "org/name", **values}
+        result = helm(verb, release, CHART, values=values, kubeconfig=self.kubeconfig)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def add_pod(self, template, name, address, ready=True):
+        self.kubectl("create", "-f", "-", objects=[as_pod(template, name)])
+        self.report(name, address, ready)
+
+    def report(self, pod, address, ready):
+        """As a kubelet would."""
+        conditions = [{"type": "Ready", "status": str(ready)}]
+        status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}
+        patch = json.dumps({"status": {**status, "conditions": conditions}})
+        self.kubectl("patch", "pod", pod, "--subresource=status", "--type=merge", "-p", patch)
+
+    def kubeconfig_of(self, account):
+        config = json.loads(self.kubeconfig.read_text())
+        config["users"][0]["user"]["token"] = self.kubectl("create", "token", account).strip()
+        path = self.directory / f"kubeconfig-{account}"
+        path.touch(0o600)
+        path.write_text(json.dumps(config))
+        return path
 
 
 @contextlib.contextmanager
@@ -97,13 +127,13 @@ def _prepare(cluster):
             "metadata": {"name": NAMESPACE, "labels": levels},
         },
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
-        *(_definition(kind, group) for kind, group in _CUSTOM_KINDS.items()),
+        *(_definition(kind, *api.split("/")) for kind, api in _CUSTOM_KINDS.items()),
     ]
     cluster.kubectl("create", "--filename", "-", objects=objects)
     cluster.kubectl("wait", "--for=condition=Established", "--all", "customresourcedefinitions")
 
 
-def _definition(kind, group):
+def _definition(kind, group, version):
     """It registers the kind only. The projects' own schemas are in no package that we install."""
     plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -115,6 +145,6 @@ def _definition(kind, group):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }

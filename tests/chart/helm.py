@@ -11,6 +11,8 @@ from tests.support.server import ROOT
 CHART = ROOT / "charts" / "smg-grpc-servicer"
 EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
 NAMESPACE = "models"
+# The label app.kubernetes.io/name of what belongs to the servers, and to the router.
+SERVERS, ROUTER = "smg-grpc-servicer", "smg-router"
 
 
 def example(name):
@@ -24,27 +26,43 @@ def helm(*arguments, values, kubeconfig=os.devnull):
 
 
 def render(release="x", **values):
-    result = helm("template", release, CHART, values={"model": "org/name", **values})
+    return render_chart(CHART, release, {"model": "org/name", **values})
+
+
+def render_chart(chart, release, values):
+    result = helm("template", release, chart, values=values)
     assert result.returncode == 0, result.stderr
     return [document for document in yaml.safe_load_all(result.stdout) if document]
 
 
-def one(objects, kind):
-    [found] = [each for each in objects if each["kind"] == kind]
+def every(objects, kind, part=SERVERS):
+    return [
+        each
+        for each in objects
+        if each["kind"] == kind and each["metadata"]["labels"]["app.kubernetes.io/name"] == part
+    ]
+
+
+def one(objects, kind, part=SERVERS):
+    [found] = every(objects, kind, part)
     return found
 
 
 def pod_templates(objects):
     """The server's, then the follower's if there is one."""
-    if any(each["kind"] == "Deployment" for each in objects):
+    if every(objects, "Deployment"):
         return [one(objects, "Deployment")["spec"]["template"]]
     group = one(objects, "LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
     return [group["leaderTemplate"], group["workerTemplate"]]
 
 
+def router_template(objects):
+    return one(objects, "Deployment", ROUTER)["spec"]["template"]
+
+
 def container_of(template):
-    [container] = template["spec"]["containers"]
-    return container
+    """The first, which is also the one that `kubectl exec` takes."""
+    return template["spec"]["containers"][0]
 
 
 def as_pod(template, name):

@@ -1,11 +1,14 @@
 """What a kubelet makes of a pod template, for a plain process on this machine."""
 
+import argparse
 import os
 import re
 import sys
 from pathlib import Path
 
+from smg_grpc_servicer.cli.serve_settings import parse_settings
 from tests.chart.helm import container_of
+from tests.scripted.server import ScriptedServer
 from tests.support.server import Server, free_ports
 
 
@@ -16,9 +19,20 @@ def loopback_values():
     return {"host": "127.0.0.1", "ports": ports, "gpu": {"count": 0}}
 
 
+def with_path(environment):
+    """This environment's programs stand for the image's."""
+    return {**environment, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
 def port_named(template, name):
     [port] = [port for port in container_of(template)["ports"] if port["name"] == name]
     return port["containerPort"]
+
+
+def settings_of(template, node_rank=0):
+    command, environment = resolve(template, lambda name, key: f"{name}/{key}", node_rank)
+    assert command[:2] == ["smg-servicer", "serve"]
+    return parse_settings(argparse.ArgumentParser(allow_abbrev=False), command[2:], environment)
 
 
 def resolve(template, secret_value, node_rank=0):
@@ -45,7 +59,23 @@ def resolve(template, secret_value, node_rank=0):
     return command, environment
 
 
-class Container(Server):
+class Probed:
+    """For a server that has a `template`."""
+
+    def probe(self, kind):
+        """True or False for an answer, and None if there is none in time."""
+        probe = container_of(self.template)[f"{kind}Probe"]
+        assert probe["timeoutSeconds"] == 1, "check() allows 1 s"
+        return self.check(probe["grpc"]["service"], f"127.0.0.1:{probe['grpc']['port']}")
+
+    def passing(self):
+        """The probes that pass. The others must say NOT_SERVING, and not merely time out."""
+        answers = {kind: self.probe(kind) for kind in ("startup", "readiness", "liveness")}
+        assert None not in answers.values(), f"{answers}\n{self.log[-3000:]}"
+        return {kind for kind, answer in answers.items() if answer}
+
+
+class Container(Probed, Server):
     """Volumes become folders, but for the machine's own /dev/shm and /tmp."""
 
     def __init__(self, directory, template, secrets=None, node_rank=0):
@@ -58,8 +88,7 @@ class Container(Server):
                 text = re.sub(f"(?:^|(?<==)){mount}(?=/|$)", str(folder), text)
             return text
 
-        environment = {name: moved(value) for name, value in environment.items()}
-        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        environment = with_path({name: moved(value) for name, value in environment.items()})
         # The harness counts from the serving port, which a follower does not declare.
         port = port_named(template, "metrics") - 1
         super().__init__(directory, command=map(moved, command), env=environment, port=port)
@@ -77,14 +106,14 @@ class Container(Server):
                     (folder / key).write_text(content)
         return folders
 
-    def probe(self, kind):
-        """True or False for an answer, and None if there is none in time."""
-        probe = container_of(self.template)[f"{kind}Probe"]
-        assert probe["timeoutSeconds"] == 1, "check() allows 1 s"
-        return self.check(probe["grpc"]["service"], f"127.0.0.1:{probe['grpc']['port']}")
 
-    def passing(self):
-        """The probes that pass. The others must say NOT_SERVING, and not merely time out."""
-        answers = {kind: self.probe(kind) for kind in ("startup", "readiness", "liveness")}
-        assert None not in answers.values(), f"{answers}\n{self.log[-3000:]}"
-        return {kind for kind, answer in answers.items() if answer}
+class ScriptedContainer(Probed, ScriptedServer):
+    """The rendered command, with a scripted scheduler in place of SGLang and its flags."""
+
+    def __init__(self, directory, template, *flags, **options):
+        self.template = template
+        command, environment = resolve(template, lambda name, key: key)
+        sglangs = ("--model-path=", "--tp-size=", "--disaggregation-")
+        command = [word for word in command if not word.startswith(sglangs)]
+        options |= {"env": with_path({**environment, "HOME": str(directory)}), "command": command}
+        super().__init__(directory, *flags, port=port_named(template, "grpc"), **options)

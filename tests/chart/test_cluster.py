@@ -1,30 +1,38 @@
 """The chart against a real kube-apiserver, in a namespace at the restricted level."""
 
-import contextlib
-import json
-import os
-import re
-import sys
-import urllib.request
+from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.chart.cluster import running_cluster
 from tests.chart.helm import (
     CHART,
     EXAMPLES,
+    ROUTER,
     as_pod,
     container_of,
+    every,
     example,
     helm,
     pod_templates,
     render,
+    router_template,
 )
-from tests.chart.tools import daemon
-from tests.scripted.server import ScriptedServer
-from tests.support.server import free_ports
-from tests.support.waiting import wait_until
 
+RELEASED = yaml.safe_load(Path(__file__).with_name("released_values.yaml").read_text())
+HELPER = {
+    "image": "helper",
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    "volumeMounts": [{"name": "cache", "mountPath": "/cache"}],
+}
+PLACEMENT = {
+    "podLabels": {"team": "a"},
+    "podAnnotations": {"note": "b"},
+    "nodeSelector": {"pool": "cpu"},
+    "affinity": {"podAntiAffinity": {}},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "priorityClassName": "system-cluster-critical",
+}
 EVERY_KNOB = {
     "servedModelName": "name",
     "image": {"repository": "team/servicer", "tag": "7"},
@@ -49,18 +57,33 @@ EVERY_KNOB = {
     "schedulerName": "gang",
     "serviceAccountName": "default",
     "networkPolicy": {"enabled": True, "clients": [], "scrapers": []},
+    "fullnameOverride": "n" * 40,
+    "commonLabels": {"cost-center": "7"},
+    "minReadySeconds": 100_000,
+    "initContainers": [{"name": "fetch", **HELPER}],
+    "sidecars": [{"name": "logs", **HELPER}],
+    "resourceClaims": [{"name": "nic", "resourceClaimTemplateName": "nic"}],
+    "cache": {"claim": {"size": "1Ti", "storageClassName": "fast"}},
+    "autoscaling": {"enabled": True},
+    "router": {
+        **PLACEMENT,
+        "enabled": True,
+        "service": {"type": "LoadBalancer", "port": 443, "annotations": {"internal": "true"}},
+        "extraEnv": [{"name": "RUST_LOG", "value": "warn"}],
+        "extraVolumes": [{"name": "template", "configMap": {"name": "template"}}],
+        "extraVolumeMounts": [{"name": "template", "mountPath": "/template"}],
+    },
 }
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with running_cluster(tmp_path_factory.mktemp("cluster")) as running:
-        yield running
 
 
 def assert_accepted(cluster, objects):
     # As pods too: the apiserver does not look inside a LeaderWorkerSet.
-    pods = [as_pod(template, f"pod-{n}") for n, template in enumerate(pod_templates(objects))]
+    templates = pod_templates(objects)
+    # A Deployment only warns of its pods. The router's account is not made by a dry run.
+    for router in every(objects, "Deployment", ROUTER):
+        template = router["spec"]["template"]
+        templates.append({**template, "spec": {**template["spec"], "serviceAccountName": ""}})
+    pods = [as_pod(template, f"pod-{n}") for n, template in enumerate(templates)]
     result = cluster.dry_run([*objects, *pods])
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("created (server dry run)") == len(objects) + len(pods)
@@ -77,6 +100,11 @@ def test_an_example_is_accepted(cluster, name):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.parametrize("name", RELEASED)
+def test_values_that_were_written_for_the_first_chart_are_accepted(cluster, name):
+    assert_accepted(cluster, render(name, **RELEASED[name]))
+
+
 @pytest.mark.parametrize("release", ["7b", "123", "qwen2.5", "r" * 53])
 def test_an_awkward_release_name_is_accepted(cluster, release):
     assert_accepted(cluster, render(release, **example("production")))
@@ -90,7 +118,17 @@ def test_every_other_knob_is_accepted(cluster):
     spec = pod_templates(objects)[0]["spec"]
     for field in ("imagePullSecrets", "nodeSelector", "affinity", "runtimeClassName"):
         assert spec[field] == EVERY_KNOB[field]
+    router = router_template(objects)["spec"]
+    for field in ("nodeSelector", "affinity", "tolerations", "priorityClassName"):
+        assert router[field] == PLACEMENT[field]
+    assert router["imagePullSecrets"] == EVERY_KNOB["imagePullSecrets"]
     assert [each["key"] for each in spec["tolerations"]] == ["spot", "amd.com/gpu"]
+
+
+def test_a_cache_on_the_host_is_refused_only_for_its_security_level(cluster):
+    result = cluster.dry_run(render(cache={"hostPath": "/mnt/models"}))
+    assert result.stdout.count("created (server dry run)") == 3
+    assert 'restricted volume type "hostPath"' in result.stderr
 
 
 def test_the_dry_run_notices_a_named_probe_port_and_a_pod_that_is_not_restricted(cluster):
@@ -102,55 +140,30 @@ def test_the_dry_run_notices_a_named_probe_port_and_a_pod_that_is_not_restricted
         assert complaint in result.stderr
 
 
-def install(cluster, release, verb="install", **values):
-    values = {"model": "org/name", **values}
-    result = helm(verb, release, CHART, values=values, kubeconfig=cluster.kubeconfig)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def test_one_value_installs_and_the_notes_say_that_the_image_must_be_built(cluster):
-    assert "not published" in install(cluster, "plain")
-    assert "not published" not in install(cluster, "plain", "upgrade", image=EVERY_KNOB["image"])
-    deployment = json.loads(cluster.kubectl("get", "deployment", "smg-plain", "--output=json"))
+    assert "not published" in cluster.install("plain")
+    assert "not published" not in cluster.install("plain", "upgrade", image=EVERY_KNOB["image"])
+    deployment = cluster.get("deployment", "smg-plain")
     assert container_of(deployment["spec"]["template"])["image"] == "team/servicer:7"
 
 
-def test_the_router_follows_the_leader_with_the_flags_from_the_notes(cluster, tmp_path):
-    def report(pod, address, ready):
-        conditions = [{"type": "Ready", "status": str(ready)}]
-        status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}
-        patch = json.dumps({"status": {**status, "conditions": conditions}})
-        cluster.kubectl("patch", "pod", pod, "--subresource=status", "--type=merge", "-p", patch)
+@pytest.mark.parametrize(
+    ("values", "warning"),
+    [
+        ({"nodes": 2}, "Policies add up"),
+        ({"nodes": 2, "hostNetwork": True}, "cannot close them\nunder hostNetwork"),
+        ({"nodes": 2, "networkPolicy": {"protectGroup": False}}, "can run code"),
+        ({"openAdmin": True}, "any pod in the cluster can pause"),
+        ({"replicas": 2, "cache": {"claim": {"size": "1Gi"}}}, "second machine cannot mount"),
+        ({"autoscaling": {"enabled": True}}, "Nothing scales"),
+        ({"router": {"enabled": True}, "secrets": {"adminApiKey": {"name": "k"}}}, "/flush_cache"),
+    ],
+)
+def test_the_notes_warn_of_a_risky_choice(cluster, values, warning):
+    def notes(**values):
+        arguments = ("install", "noted", CHART, "--dry-run=client")
+        result = helm(*arguments, values={"model": "m", **values}, kubeconfig=cluster.kubeconfig)
+        return result.stdout.partition("\nNOTES:\n")[2]
 
-    def workers():
-        check_running()
-        url = f"http://127.0.0.1:{port}/workers"
-        with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5) as response:
-            return [worker["url"] for worker in json.load(response)["workers"]]
-
-    with (
-        ScriptedServer(tmp_path) as server,
-        # It would be registered if the selector matched its pod.
-        ScriptedServer(tmp_path, "--host=127.0.0.2", f"--port={server.port}", port=server.port),
-    ):
-        values = {"nodes": 2, "ports": {"grpc": server.port, "rendezvous": 19000}}
-        notes = install(cluster, "routed", **values)
-        flags = re.search(r"--service-discovery .*\\\n.*", notes)[0].replace("\\", "").split()
-        leader, follower = pod_templates(render("routed", **values))
-        pods = [as_pod(leader, "leader"), as_pod(follower, "follower")]
-        cluster.kubectl("create", "-f", "-", objects=pods)
-        server.wait_ready()
-        report("follower", "127.0.0.2", ready=True)
-        report("leader", "127.0.0.1", ready=True)
-
-        port = free_ports(2)
-        router = [
-            *(sys.executable, "-m", "smg.launch_router", "--host=127.0.0.1", f"--port={port}"),
-            *("--prometheus-host=127.0.0.1", f"--prometheus-port={port + 1}", *flags),
-        ]
-        environment = {**os.environ, "KUBECONFIG": str(cluster.kubeconfig), "HF_HUB_OFFLINE": "1"}
-        with daemon(tmp_path / "router.log", *router, env=environment) as check_running:
-            assert wait_until(workers, 60) == [f"grpc://{server.address}"]
-            report("leader", "127.0.0.1", ready=False)
-            wait_until(lambda: workers() == [], 60, "the router to drop the pod")
+    assert warning in notes(**values)
+    assert warning not in notes(**example("production"))

@@ -1,16 +1,15 @@
 """What the rendered objects say, and that they agree with each other and with the server."""
 
-import argparse
 import json
 import sys
 
 import pytest
 
 from smg_grpc_servicer import __version__
-from smg_grpc_servicer.cli.serve_settings import parse_settings
+from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.supervisor import supervisor
 from tests.chart.helm import EXAMPLES, container_of, example, one, pod_templates, render, selects
-from tests.chart.kubelet import port_named, resolve
+from tests.chart.kubelet import port_named, resolve, settings_of
 from tests.chart.tools import run
 
 PARSE_WITH_SGLANG = """
@@ -21,12 +20,6 @@ ServerArgs.add_cli_args(parser)
 parsed = {name: vars(parser.parse_args(argv)) for name, argv in json.load(sys.stdin).items()}
 print(json.dumps(parsed, default=str))
 """
-
-
-def settings_of(template, node_rank=0):
-    command, environment = resolve(template, lambda name, key: f"{name}/{key}", node_rank)
-    assert command[:2] == ["smg-servicer", "serve"]
-    return parse_settings(argparse.ArgumentParser(allow_abbrev=False), command[2:], environment)
 
 
 def test_the_default_is_one_gpu_on_this_version_of_the_image():
@@ -100,6 +93,41 @@ def test_extra_arguments_arrive_as_they_were_written():
     assert settings_of(template).engine_argv[-len(extra) :] == list(map(str, extra))
 
 
+@pytest.mark.parametrize(
+    ("values", "restarts", "releases"),
+    [
+        ({}, 3, "off"),
+        ({"replicas": 2}, 3, "on"),
+        ({"autoscaling": {"enabled": True}}, 3, "on"),
+        ({"nodes": 2, "replicas": 2}, 0, "on"),
+        ({"nodes": 2, "recovery": {"engineRestarts": 0}}, 0, "off"),
+        ({"replicas": 2, "recovery": {"engineRestarts": 0, "releaseOnStall": False}}, 0, "off"),
+        ({"recovery": {"engineRestarts": 9, "releaseOnStall": True}}, 9, "on"),
+    ],
+)
+def test_recovery_follows_the_shape_of_the_fleet(values, restarts, releases):
+    for rank, template in enumerate(pod_templates(render(**values))):
+        settings = settings_of(template, rank)
+        assert (settings.engine_restarts, settings.release_on_stall) == (restarts, releases)
+
+
+def test_the_other_recovery_values_default_as_the_server_does_and_reach_it():
+    def chosen(settings):
+        fields = ("resume_timeout", "restart_timeout", "standby", "open_admin")
+        return [getattr(settings, field) for field in fields]
+
+    assert chosen(settings_of(*pod_templates(render()))) == chosen(Settings())
+    recovery = {"resumeTimeoutSeconds": 7, "restartTimeoutSeconds": 2_000_000, "standby": False}
+    [template] = pod_templates(render(recovery=recovery, openAdmin=True))
+    assert chosen(settings_of(template)) == [7, 2_000_000, "off", "on"]
+
+
+def test_kv_events_in_extra_arguments_are_the_only_ones():
+    flags = ["--enable-metrics", "--kv-events-config", '{"publisher": "zmq"}']
+    argv = settings_of(*pod_templates(render(extraArgs=flags))).engine_argv
+    assert [word for word in argv if "kv-events" in word or "zmq" in word] == flags[1:]
+
+
 def test_sglang_understands_the_flags_of_every_example():
     argvs = {
         name: settings_of(pod_templates(render(**example(name)))[-1]).engine_argv
@@ -111,6 +139,7 @@ def test_sglang_understands_the_flags_of_every_example():
     assert parsed["multi-node"]["nnodes"] == 2
     assert parsed["multi-node"]["dist_init_addr"] == "127.0.0.1:20000"
     assert parsed["decode"]["disaggregation_mode"] == "decode"
+    assert json.loads(parsed["production"]["kv_events_config"])["publisher"] == "zmq"
 
 
 def test_followers_are_watched_and_protected_but_get_no_requests():
@@ -133,29 +162,6 @@ def test_the_router_is_told_the_bootstrap_port_of_a_prefill_server():
     [template] = pod_templates(render(disaggregationMode="prefill", ports={"bootstrap": 9001}))
     assert template["metadata"]["annotations"] == {"sglang.ai/bootstrap-port": "9001"}
     assert "--disaggregation-bootstrap-port=9001" in settings_of(template).engine_argv
-
-
-def ingress(objects):
-    return one(objects, "NetworkPolicy")["spec"]["ingress"]
-
-
-def admits_to_every_port(objects, template):
-    peers = [peer for rule in ingress(objects) if "ports" not in rule for peer in rule["from"]]
-    return any(selects(peer["podSelector"]["matchLabels"], template) for peer in peers)
-
-
-def test_the_network_policy_opens_two_ports_and_none_for_an_empty_list():
-    rules = ingress(render(networkPolicy={"enabled": True}))
-    assert [rule["ports"] for rule in rules] == [[{"port": 30000}], [{"port": 30001}]]
-    assert ingress(render(networkPolicy={"enabled": True, "clients": [], "scrapers": []})) == []
-
-
-def test_internal_ports_are_open_only_within_a_group_or_a_pair():
-    group, prefill, decode = (render(n, **example(n)) for n in ("multi-node", "prefill", "decode"))
-    assert all(admits_to_every_port(group, template) for template in pod_templates(group))
-    assert admits_to_every_port(prefill, pod_templates(decode)[0])
-    assert admits_to_every_port(decode, pod_templates(prefill)[0])
-    assert not admits_to_every_port(group, pod_templates(decode)[0])
 
 
 def test_long_release_names_stay_apart_and_leave_room_for_a_stateful_set():

@@ -7,6 +7,15 @@ import yaml
 
 from tests.chart.helm import CHART, helm
 
+
+def routed(**router):
+    return {"router": {"enabled": True, **router}}
+
+
+def scaled(**autoscaling):
+    return {"autoscaling": {"enabled": True, **autoscaling}}
+
+
 REFUSALS = [
     ({"model": ""}, "model is required"),
     ({"model": "org/name --port 1"}, "/model"),
@@ -36,6 +45,41 @@ REFUSALS = [
     ({"disaggregationMode": "decode", "networkPolicy": {"enabled": True}}, "networkPolicy.peers"),
     ({"monitoring": {"alerts": {"errorRatio": 5}}}, "'/monitoring/alerts/errorRatio': maximum"),
     ({"monitoring": {"alerts": {"enabled": True, "disabled": ["Hung"]}}}, "disabled has Hung"),
+    ({"enabled": False}, "only a parent chart acts on"),
+    ({"fullnameOverride": "7b"}, "/fullnameOverride"),
+    ({"commonLabels": {"app.kubernetes.io/name": "llm"}}, "commonLabels cannot set"),
+    ({"nodes": 2, "recovery": {"engineRestarts": 1}}, "engineRestarts must be 0 or auto"),
+    ({"recovery": {"engineRestarts": "3"}}, "/recovery/engineRestarts"),
+    ({"recovery": {"releaseOnStall": "on"}}, "must be one of 'auto', true, false"),
+    ({"extraArgs": ["--engine-restarts", 1]}, "set the value recovery.engineRestarts"),
+    ({"extraEnv": [{"name": "SMG_SERVICER_OPEN_ADMIN"}]}, "set the value openAdmin"),
+    ({"kvEvents": {"enabled": True, "port": 30001}}, "kvEvents.port and ports.metrics"),
+    ({"kvEvents": {"enabled": True}, "extraArgs": ["--kv-events-config={}"]}, "keep one"),
+    ({"nodes": 2, "minReadySeconds": 5}, "a LeaderWorkerSet has no such field"),
+    ({"cache": {"existingClaim": "a", "hostPath": "/b"}}, "set only one of cache."),
+    ({"cache": {"hostPath": "models"}}, "/cache/hostPath"),
+    ({"sidecars": [{"image": "a"}]}, "'/sidecars/0': missing property 'name'"),
+    ({"sidecars": [{"name": "servicer"}]}, "another container's name"),
+    ({"gpu": {"claim": "gpus"}}, "must be in resourceClaims"),
+    ({"gpu": {"claim": "a", "count": 0}, "resourceClaims": [{"name": "a"}]}, "needs gpu.count"),
+    ({"pairedWith": "y"}, "pairedWith needs disaggregationMode"),
+    ({"pairedWith": "x", "disaggregationMode": "decode"}, "x is this one"),
+    (routed() | {"disaggregationMode": "decode"}, "must find both sides"),
+    (routed() | {"secrets": {"apiKey": {"name": "keys"}}}, "cannot go with secrets.apiKey"),
+    (routed() | {"tls": {"secretName": "tls"}}, "in plaintext and without a key"),
+    (routed() | {"probes": {"readiness": {"successThreshold": 3}}}, "must be at least 7"),
+    (routed(image={"tag": ""}), "router.image.tag is required"),
+    (routed(policy="fastest"), "/router/policy"),
+    (routed(ports={"http": 29000}), "router.ports.http and router.ports.metrics must differ"),
+    (routed(extraArgs=["--port=80"]), "router.extraArgs has --port: set the value router.ports"),
+    (routed(podLabels={"app.kubernetes.io/name": "a"}), "router.podLabels cannot set"),
+    (scaled(minReplicas=0), "'/autoscaling/minReplicas': minimum"),
+    (scaled(minReplicas=5), "cannot be above autoscaling.maxReplicas"),
+    (scaled(kvUsageRatio=70), "/autoscaling/kvUsageRatio"),
+    (scaled(queuedRequests=0, kvUsageRatio=0), "kvUsageRatio cannot both be 0"),
+    (scaled(kind="keda"), "keda.serverAddress is required"),
+    (scaled(keda={"serverAddress": "prometheus:9090"}), "/autoscaling/keda/serverAddress"),
+    (scaled(keda={"metadata": {"query": "up"}}), "metadata cannot set query"),
 ]
 
 
@@ -48,12 +92,15 @@ def test_a_bad_value_is_refused(values, message):
 
 def test_the_schema_has_no_value_that_values_yaml_does_not_show():
     def missing(schema, values, path):
+        schema = whole["definitions"].get(schema.get("$ref", "").rpartition("/")[2], schema)
         for name, inner in schema.get("properties", {}).items():
             if name not in values:
                 yield path + name
             elif isinstance(values[name], dict):
                 yield from missing(inner, values[name], f"{path}{name}.")
 
-    schema = json.loads((CHART / "values.schema.json").read_text())
+    whole = json.loads((CHART / "values.schema.json").read_text())
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert set(missing(schema, values, "")) == {"global", "resources.limits", "resources.claims"}
+    optional = ("resources.limits", "resources.claims")
+    expected = {"global", *optional, *(f"router.{name}" for name in optional)}
+    assert set(missing(whole, values, "")) == expected

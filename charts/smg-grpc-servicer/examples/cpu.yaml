@@ -1,8 +1,10 @@
-# A small model with no GPU, for trying the chart out.
+# A small model with no GPU, behind the router, for trying the chart out.
 model: distilbert/distilgpt2
 gpu:
   count: 0
 shm:
   size: 1Gi
 resources:
-  requests: {cpu: 2, memory: 4Gi}
+  requests: {cpu: 2, memory: 6Gi}
+router:
+  enabled: true

@@ -2,11 +2,10 @@
 # Add your fabric's RDMA resource, and --disaggregation-ib-device if SGLang cannot find it.
 model: Qwen/Qwen3-8B
 disaggregationMode: decode
+pairedWith: prefill
 extraArgs: [--disaggregation-transfer-backend, mooncake]
+# One router serves the pair.
+router:
+  enabled: true
 networkPolicy:
   enabled: true
-  peers:
-    - podSelector:
-        matchLabels:
-          app.kubernetes.io/name: smg-grpc-servicer
-          app.kubernetes.io/instance: prefill

@@ -2,11 +2,9 @@
 # Add your fabric's RDMA resource, and --disaggregation-ib-device if SGLang cannot find it.
 model: Qwen/Qwen3-8B
 disaggregationMode: prefill
+pairedWith: decode
 extraArgs: [--disaggregation-transfer-backend, mooncake]
 networkPolicy:
   enabled: true
-  peers:
-    - podSelector:
-        matchLabels:
-          app.kubernetes.io/name: smg-grpc-servicer
-          app.kubernetes.io/instance: decode
+  # Only the other side's router calls it.
+  clients: []

@@ -1,30 +1,42 @@
-# Three replicas of two GPUs each, for the SMG router, watched by the Prometheus Operator.
+# Three replicas of two GPUs each behind two routers, watched by the Prometheus Operator.
 # The Secrets and the claim must exist, and every node must be able to mount the claim.
 model: Qwen/Qwen3-32B
 replicas: 3
 gpu:
   count: 2
-workers: 2
 extraArgs: [--context-length, 32768]
+kvEvents:
+  enabled: true
+# The limit also covers /dev/shm, and about 2 GiB of standby processes.
 resources:
   requests: {cpu: 8, memory: 96Gi}
   limits: {memory: 96Gi}
 cache:
   existingClaim: model-cache
+minReadySeconds: 30
+# No adminApiKey: the router cannot send one, so its /flush_cache would fail. The price is that
+# scrapers can start a profile, and that admin commands work only through `kubectl exec`.
 secrets:
   hubToken: {name: model-hub}
-  adminApiKey: {name: servicer-keys}
 topologySpreadConstraints:
   - maxSkew: 1
     topologyKey: kubernetes.io/hostname
     whenUnsatisfiable: ScheduleAnyway
     labelSelector:
       matchLabels: {app.kubernetes.io/name: smg-grpc-servicer}
+router:
+  enabled: true
+  replicas: 2
+  apiKey: {name: router-keys}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {app.kubernetes.io/name: smg-router}
+# Only the routers reach the servers, and only this namespace reaches the routers.
 networkPolicy:
   enabled: true
-  clients:
-    - podSelector:
-        matchLabels: {app.kubernetes.io/name: smg}
 monitoring:
   labels: {release: kube-prometheus-stack}
   sglangMetrics: true

@@ -32,8 +32,13 @@ ports:
   {{- end }}
 {{- end }}
 {{- $resources := deepCopy $v.resources }}
-{{- if $v.gpu.count }}
+{{- if and $v.gpu.count (not $v.gpu.claim) }}
 {{- $resources = merge $resources (dict "limits" (dict $v.gpu.resource $v.gpu.count)) }}
+{{- end }}
+{{- if not (hasKey $resources "claims") }}
+{{- range $v.resourceClaims }}
+{{- $_ := set $resources "claims" (append ($resources.claims | default list) (pick . "name")) }}
+{{- end }}
 {{- end }}
 resources:
   {{- toYaml $resources | nindent 2 }}
@@ -92,8 +97,17 @@ volumeMounts:
 {{- if $v.monitoring.sglangMetrics }}
 - --enable-metrics
 {{- end }}
-{{- /* As text, Helm would write the number 1048576 as 1.048576e+06. */}}
-{{- range $v.extraArgs }}
+{{- /* Given an address that is no wildcard, the schedulers connect and the server binds. */}}
+{{- if $v.kvEvents.enabled }}
+{{- $config := dict "publisher" "zmq" "endpoint" (printf "tcp://127.0.0.1:%d" (int $v.kvEvents.port)) }}
+- {{ print "--kv-events-config=" (toJson $config) | quote }}
+{{- end }}
+{{- include "smg.extraArgs" $v.extraArgs }}
+{{- end -}}
+
+{{/* Takes the list. As text, Helm would write the number 1048576 as 1.048576e+06. */}}
+{{- define "smg.extraArgs" -}}
+{{- range . }}
 - {{ ternary . (toJson .) (kindIs "string" .) | quote }}
 {{- end }}
 {{- end -}}
@@ -103,6 +117,9 @@ volumeMounts:
 {{- /* Not a flag, so that `smg-servicer status` in the container finds the port too. */ -}}
 - {name: SMG_SERVICER_HEALTH_PORT, value: "{{ $v.ports.health }}"}
 - {name: HOME, value: /cache}
+{{- range $name, $value := include "smg.settings" .root | fromYaml }}
+- {name: {{ $name }}, value: {{ quote $value }}}
+{{- end }}
 {{- if gt (int $v.nodes) 1 }}
 - name: NODE_RANK
   valueFrom:

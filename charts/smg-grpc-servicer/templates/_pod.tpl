@@ -3,6 +3,11 @@
 {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 20 }}
 {{- end -}}
 
+{{/* The old pod drains, then the new one pulls a large image and starts. */}}
+{{- define "smg.progressSeconds" -}}
+{{ add (include "smg.graceSeconds" .) 600 .Values.health.startupTimeoutSeconds .Values.minReadySeconds }}
+{{- end -}}
+
 {{/* A pod template. Takes the root, and `follower`. */}}
 {{- define "smg.pod" -}}
 {{- $v := .root.Values -}}
@@ -19,7 +24,7 @@ metadata:
   labels:
     {{- include "smg.selector" .root | nindent 4 }}
     app.kubernetes.io/component: {{ ternary "follower" "server" .follower }}
-    {{- with $v.podLabels }}
+    {{- with merge (dict) $v.podLabels $v.commonLabels }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
   {{- with $annotations }}
@@ -41,21 +46,29 @@ spec:
   tolerations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
-  {{- range $field := list "imagePullSecrets" "nodeSelector" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" "serviceAccountName" }}
+  {{- range $field := list "imagePullSecrets" "nodeSelector" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" "serviceAccountName" "resourceClaims" "initContainers" }}
   {{- with get $v $field }}
   {{- dict $field . | toYaml | nindent 2 }}
   {{- end }}
   {{- end }}
   containers:
     - {{ include "smg.container" . | indent 6 | trim }}
+    {{- with $v.sidecars }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
   volumes:
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ $v.shm.size }}}
     - name: tmp
       emptyDir: {}
     - name: cache
-      {{- with $v.cache.existingClaim }}
-      persistentVolumeClaim: {claimName: {{ quote . }}}
+      {{- if $v.cache.existingClaim }}
+      persistentVolumeClaim: {claimName: {{ quote $v.cache.existingClaim }}}
+      {{- else if $v.cache.claim.size }}
+      persistentVolumeClaim: {claimName: {{ include "smg.name" .root }}-cache}
+      {{- else if $v.cache.hostPath }}
+      {{- /* A folder that the kubelet made would belong to root. */}}
+      hostPath: {path: {{ quote $v.cache.hostPath }}, type: Directory}
       {{- else }}
       emptyDir: {}
       {{- end }}

@@ -1,6 +1,10 @@
 {{- /* Renders nothing. It refuses what values.schema.json cannot express, or cannot explain. */ -}}
 {{- $v := .Values -}}
 
+{{- if not $v.enabled -}}
+{{- fail "enabled is false, which only a parent chart acts on: name it in the dependency's condition" -}}
+{{- end -}}
+
 {{- if not $v.model -}}
 {{- fail "model is required: pass --set model=ORG/NAME, or a folder in one of extraVolumes" -}}
 {{- end -}}
@@ -9,12 +13,20 @@
 {{- fail "health.hangTimeoutSeconds must be longer than health.stallTimeoutSeconds" -}}
 {{- end -}}
 
-{{- $ports := dict -}}
+{{- include "smg.checkPorts" (dict "value" "ports" "ports" $v.ports) -}}
 {{- range $name, $port := $v.ports -}}
-{{- with get $ports (toString $port) -}}
-{{- fail (printf "ports.%s and ports.%s must differ, but both are %v" . $name $port) -}}
+{{- if and $v.kvEvents.enabled (eq (int $port) (int $v.kvEvents.port)) -}}
+{{- fail (printf "kvEvents.port and ports.%s must differ, but both are %v" $name $port) -}}
 {{- end -}}
-{{- $_ := set $ports (toString $port) $name -}}
+{{- end -}}
+
+{{- if gt (int $v.nodes) 1 -}}
+{{- if gt (int $v.recovery.engineRestarts) 0 -}}
+{{- fail "recovery.engineRestarts must be 0 or auto when nodes is above 1: an engine on several nodes cannot restart in place" -}}
+{{- end -}}
+{{- if $v.minReadySeconds -}}
+{{- fail "minReadySeconds must be 0 when nodes is above 1: a LeaderWorkerSet has no such field" -}}
+{{- end -}}
 {{- end -}}
 
 {{- if not (or (trimSuffix "%" (toString $v.rollout.maxSurge) | int) (trimSuffix "%" (toString $v.rollout.maxUnavailable) | int)) -}}
@@ -25,8 +37,56 @@
 {{- fail "tls.verifyClients and secrets.tlsKeyPassword need tls.secretName" -}}
 {{- end -}}
 
-{{- if and $v.networkPolicy.enabled $v.disaggregationMode (not $v.networkPolicy.peers) -}}
-{{- fail "networkPolicy.peers must select the other side of the prefill/decode pair, or no KV cache can be transferred" -}}
+{{- if and $v.pairedWith (not $v.disaggregationMode) -}}
+{{- fail "pairedWith needs disaggregationMode" -}}
+{{- end -}}
+{{- if eq $v.pairedWith (include "smg.instance" .) -}}
+{{- fail (printf "pairedWith must name the pair's other release, but %s is this one" $v.pairedWith) -}}
+{{- end -}}
+{{- if and $v.networkPolicy.enabled $v.disaggregationMode (not (or $v.pairedWith $v.networkPolicy.peers)) -}}
+{{- fail "pairedWith or networkPolicy.peers must select the other side of the prefill/decode pair, or no KV cache can be transferred" -}}
+{{- end -}}
+
+{{- if gt (list $v.cache.existingClaim $v.cache.claim.size $v.cache.hostPath | compact | len) 1 -}}
+{{- fail "set only one of cache.existingClaim, cache.claim.size and cache.hostPath" -}}
+{{- end -}}
+
+{{- $containers := list "servicer" -}}
+{{- range concat $v.initContainers $v.sidecars -}}
+{{- if has .name $containers -}}
+{{- fail (printf "initContainers or sidecars has %s, which is another container's name" .name) -}}
+{{- end -}}
+{{- $containers = append $containers .name -}}
+{{- end -}}
+
+{{- with $v.gpu.claim -}}
+{{- $given := list -}}
+{{- range ternary $v.resources.claims $v.resourceClaims (hasKey $v.resources "claims") -}}
+{{- $given = append $given .name -}}
+{{- end -}}
+{{- if not (has . $given) -}}
+{{- fail (printf "gpu.claim is %s, which must be in resourceClaims, and in resources.claims if that is set" .) -}}
+{{- end -}}
+{{- if not $v.gpu.count -}}
+{{- fail "gpu.claim needs gpu.count, the number of GPUs that the claim gives" -}}
+{{- end -}}
+{{- end -}}
+
+{{- with $v.autoscaling -}}
+{{- if .enabled -}}
+{{- if gt (int .minReplicas) (int .maxReplicas) -}}
+{{- fail "autoscaling.minReplicas cannot be above autoscaling.maxReplicas" -}}
+{{- end -}}
+{{- if not (or .queuedRequests .kvUsageRatio) -}}
+{{- fail "autoscaling.queuedRequests and autoscaling.kvUsageRatio cannot both be 0" -}}
+{{- end -}}
+{{- if and (eq .kind "keda") (not .keda.serverAddress) -}}
+{{- fail "autoscaling.keda.serverAddress is required: the URL of the Prometheus that scrapes the servers" -}}
+{{- end -}}
+{{- with pick .keda.metadata "serverAddress" "query" "threshold" | keys | sortAlpha -}}
+{{- fail (printf "autoscaling.keda.metadata cannot set %s: the chart does" (join ", " .)) -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 
 {{- range $kind := list "limits" "requests" -}}
@@ -35,9 +95,11 @@
 {{- end -}}
 {{- end -}}
 
+{{- range $value, $labels := dict "podLabels" $v.podLabels "commonLabels" $v.commonLabels "router.podLabels" $v.router.podLabels -}}
 {{- range $label := list "name" "instance" "component" -}}
-{{- if hasKey $v.podLabels (print "app.kubernetes.io/" $label) -}}
-{{- fail (printf "podLabels cannot set app.kubernetes.io/%s: the chart's selectors use it" $label) -}}
+{{- if hasKey $labels (print "app.kubernetes.io/" $label) -}}
+{{- fail (printf "%s cannot set app.kubernetes.io/%s: the chart's selectors use it" $value $label) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 
@@ -54,9 +116,21 @@
   "--disaggregation-mode" "disaggregationMode" "--disaggregation-bootstrap-port" "ports.bootstrap"
   "--api-key" "secrets.apiKey" "--admin-api-key" "secrets.adminApiKey"
   "--ssl-keyfile-password" "secrets.tlsKeyPassword" -}}
+{{- $settings := dict
+  "--engine-restarts" "recovery.engineRestarts" "--resume-timeout" "recovery.resumeTimeoutSeconds"
+  "--restart-timeout" "recovery.restartTimeoutSeconds" "--standby" "recovery.standby"
+  "--release-on-stall" "recovery.releaseOnStall" "--open-admin" "openAdmin" -}}
+{{- include "smg.checkFlags" (dict "value" "extraArgs" "args" $v.extraArgs "owned" (merge $owned $settings)) -}}
+{{- range $flag, $value := $settings -}}
+{{- $variable := trimPrefix "--" $flag | replace "-" "_" | upper | print "SMG_SERVICER_" -}}
+{{- range $v.extraEnv -}}
+{{- if eq .name $variable -}}
+{{- fail (printf "extraEnv has %s: set the value %s instead" $variable $value) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- range $v.extraArgs -}}
-{{- $flag := regexFind "^[^= ]*" (toString .) -}}
-{{- with get $owned $flag -}}
-{{- fail (printf "extraArgs has %s: set the value %s instead" $flag .) -}}
+{{- if and $v.kvEvents.enabled (hasPrefix "--kv-events-config" (toString .)) -}}
+{{- fail "extraArgs has --kv-events-config, and kvEvents.enabled sets it too: keep one" -}}
 {{- end -}}
 {{- end -}}

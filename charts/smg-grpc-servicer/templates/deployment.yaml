@@ -4,9 +4,11 @@ kind: Deployment
 metadata:
   {{- include "smg.metadata" (dict "root" .) | nindent 2 }}
 spec:
+  {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
-  {{- /* The old pod drains, then the new one pulls a large image and starts. */}}
-  progressDeadlineSeconds: {{ add (include "smg.graceSeconds" .) 600 .Values.health.startupTimeoutSeconds }}
+  {{- end }}
+  minReadySeconds: {{ int .Values.minReadySeconds }}
+  progressDeadlineSeconds: {{ include "smg.progressSeconds" . }}
   strategy:
     type: RollingUpdate
     rollingUpdate:

@@ -5,7 +5,9 @@ metadata:
   {{- /* Its controller makes a Service of the same name, which must not be ours. */}}
   {{- include "smg.metadata" (dict "root" . "suffix" "-group") | nindent 2 }}
 spec:
+  {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
+  {{- end }}
   {{- /* A leader cannot turn ready before its followers have joined. */}}
   startupPolicy: LeaderCreated
   rolloutStrategy:

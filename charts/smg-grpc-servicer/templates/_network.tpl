@@ -1,0 +1,53 @@
+{{/* A list of one ingress rule, or of none: an empty `from` would admit everyone. Takes `from`, and optionally `port`. */}}
+{{- define "smg.rule" -}}
+{{- if .from }}
+- from: {{ toJson .from }}
+  {{- with .port }}
+  ports: [{port: {{ . }}}]
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* A NetworkPolicy peer. Takes the label `name`, and optionally `instance`. */}}
+{{- define "smg.peer" -}}
+podSelector:
+  matchLabels:
+    app.kubernetes.io/name: {{ .name }}
+    {{- with .instance }}
+    app.kubernetes.io/instance: {{ quote . }}
+    {{- end }}
+{{- end -}}
+
+{{- define "smg.ingress" -}}
+{{- $v := .Values -}}
+{{- $policy := $v.networkPolicy -}}
+{{- $instance := include "smg.instance" . -}}
+{{- /* Ranks and KV transfers pick their ports at random, so peers get every port. */ -}}
+{{- $peers := $policy.peers -}}
+{{- if gt (int $v.nodes) 1 -}}
+{{- $peers = append $peers (include "smg.peer" (dict "name" "smg-grpc-servicer" "instance" $instance) | fromYaml) -}}
+{{- end -}}
+{{- /* A side that names no other admits every server in the namespace. */ -}}
+{{- if or $v.pairedWith (and $v.disaggregationMode (not $policy.peers)) -}}
+{{- $peers = append $peers (include "smg.peer" (dict "name" "smg-grpc-servicer" "instance" $v.pairedWith) | fromYaml) -}}
+{{- end -}}
+
+{{- if $policy.enabled -}}
+{{- $callers := $policy.clients -}}
+{{- if $v.router.enabled -}}
+{{- $callers = list (include "smg.peer" (dict "name" "smg-router" "instance" $instance) | fromYaml) -}}
+{{- end -}}
+{{- with $v.pairedWith -}}
+{{- $callers = append $callers (include "smg.peer" (dict "name" "smg-router" "instance" .) | fromYaml) -}}
+{{- end -}}
+{{- /* No rule for the health port: a pod's own node, and so its kubelet, is always admitted. */ -}}
+{{- include "smg.rule" (dict "from" $callers "port" $v.ports.grpc) -}}
+{{- include "smg.rule" (dict "from" $policy.scrapers "port" $v.ports.metrics) -}}
+{{- else }}
+- ports: [{port: {{ $v.ports.grpc }}}, {port: {{ $v.ports.metrics }}}, {port: {{ $v.ports.health }}}]
+{{- end -}}
+{{- include "smg.rule" (dict "from" $peers) -}}
+{{- with $policy.extraRules }}
+{{ toYaml . }}
+{{- end -}}
+{{- end -}}

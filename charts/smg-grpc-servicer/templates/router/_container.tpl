@@ -1,0 +1,91 @@
+{{- define "smg.routerContainer" -}}
+{{- $router := .Values.router -}}
+name: router
+image: {{ printf "%s:%s" $router.image.repository $router.image.tag | quote }}
+imagePullPolicy: {{ $router.image.pullPolicy }}
+command: [python3, -m, smg.launch_router]
+args:
+  {{- include "smg.routerArgs" . | nindent 2 }}
+env:
+  {{- /* It keeps the tokenizer there. If the hub does not give it one, a server does. */}}
+  - {name: HOME, value: /cache}
+  {{- range $variable, $reference := dict "HF_TOKEN" .Values.secrets.hubToken "ROUTER_API_KEY" $router.apiKey }}
+  {{- if $reference.name }}
+  - name: {{ $variable }}
+    valueFrom:
+      secretKeyRef: {{ toJson $reference }}
+  {{- end }}
+  {{- end }}
+  {{- with $router.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+ports:
+  {{- range $name, $port := $router.ports }}
+  - {name: {{ $name }}, containerPort: {{ $port }}}
+  {{- end }}
+startupProbe:
+  httpGet: {port: health, path: /liveness}
+  periodSeconds: 2
+  failureThreshold: 60
+{{- /* It passes while the router has a healthy server and its tokenizer, and is not draining. */}}
+readinessProbe:
+  httpGet: {port: health, path: /readiness}
+  periodSeconds: 2
+  failureThreshold: 2
+livenessProbe:
+  httpGet: {port: health, path: /liveness}
+  periodSeconds: 10
+  failureThreshold: 3
+resources:
+  {{- toYaml $router.resources | nindent 2 }}
+securityContext:
+  {{- toYaml $router.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  - {name: cache, mountPath: /cache}
+  {{- with $router.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end -}}
+
+{{- define "smg.routerArgs" -}}
+{{- $v := .Values -}}
+{{- $readiness := $v.probes.readiness -}}
+- {{ print "--host=" $v.host | quote }}
+- {{ print "--prometheus-host=" $v.host | quote }}
+- --port={{ $v.router.ports.http }}
+- --prometheus-port={{ $v.router.ports.metrics }}
+- --health-check-port={{ $v.router.ports.health }}
+- --policy={{ $v.router.policy }}
+{{- if $v.router.apiKey.name }}
+- --api-key=$(ROUTER_API_KEY)
+{{- end }}
+{{- range include "smg.discoveryFlags" . | splitList " " }}
+- {{ quote . }}
+{{- end }}
+{{- /* It asks what the kubelet asks, as often. Its own default notices a stall after 3 minutes. */}}
+- --health-check-interval-secs={{ int $readiness.periodSeconds }}
+- --health-failure-threshold={{ int $readiness.failureThreshold }}
+- --health-success-threshold=1
+- --worker-startup-check-interval={{ int $readiness.periodSeconds }}
+{{- /* A normal step may take half the stall timeout. */}}
+- --worker-wedge-secs={{ divf $v.health.stallTimeoutSeconds 2 | ceil | int | max 3 }}
+{{- /* A replica refuses requests while it recovers, and would then be shunned for a minute. */}}
+- --cb-timeout-duration-secs={{ min $v.health.stallTimeoutSeconds 60 }}
+- --shutdown-grace-period-secs={{ include "smg.routerDrainSeconds" . }}
+{{- include "smg.extraArgs" $v.router.extraArgs }}
+{{- end -}}
+
+{{/* On one line. Without pairedWith, a pair's flags lack the other side's selector. */}}
+{{- define "smg.discoveryFlags" -}}
+{{- $v := .Values -}}
+--service-discovery --service-discovery-namespace {{ .Release.Namespace }} --service-discovery-port {{ $v.ports.grpc }}
+{{- with $v.disaggregationMode }} --pd-disaggregation --{{ . }}-selector{{ else }} --selector{{ end }} {{ include "smg.discoverySelector" (include "smg.instance" .) }}
+{{- with $v.pairedWith }} --{{ ternary "decode" "prefill" (eq $v.disaggregationMode "prefill") }}-selector {{ include "smg.discoverySelector" . }}{{ end }}
+{{- end -}}
+
+{{/* As long as a server gives its requests. */}}
+{{- define "smg.routerDrainSeconds" -}}
+{{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds | max 10 }}
+{{- end -}}

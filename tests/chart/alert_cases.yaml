@@ -14,6 +14,21 @@ SmgServicerRankStalled:
            summary: "Rank 1 of a makes no progress, so the pod is not ready."}
       3m: []
 
+SmgServicerReplicaFlapping:
+  - series:
+      'smg_servicer_scheduler_stalls_total{pod="a", dp_rank="0"}': 0x200
+      'smg_servicer_scheduler_stalls_total{pod="a", dp_rank="1"}': 0x7 1x7 2x7 3x176
+      # Four ranks that stall together, twice.
+      'smg_servicer_scheduler_stalls_total{pod="wide", dp_rank="0"}': 0x7 1x7 2x184
+      'smg_servicer_scheduler_stalls_total{pod="wide", dp_rank="1"}': 0x7 1x7 2x184
+      'smg_servicer_scheduler_stalls_total{pod="wide", dp_rank="2"}': 0x7 1x7 2x184
+      'smg_servicer_scheduler_stalls_total{pod="wide", dp_rank="3"}': 0x7 1x7 2x184
+      'smg_servicer_scheduler_stalls_total{pod="restarted", dp_rank="0"}': 9x7 0x192
+    firing:
+      5m: []
+      7m: [{pod: a, severity: warning, summary: Pod a stalled 3 times within the last 30 minutes.}]
+      35m: []
+
 SmgServicerRankHung:
   - series:
       'smg_servicer_scheduler_state{pod="a", dp_rank="0", state="hung"}': 0x3 1 stale
@@ -73,6 +88,44 @@ SmgServicerWorkerRestarts:
         - {pod: a, severity: warning,
            summary: A worker process of a died within the last 15 minutes.}
       20m: []
+
+SmgServicerEngineRestarts:
+  - series:
+      'smg_servicer_engine_restarts_total{pod="a", cause="crash"}': 0x7 1x292
+      'smg_servicer_engine_restarts_total{pod="a", cause="hang"}': 0x79 1x220
+      'smg_servicer_engine_restarts_total{pod="once", cause="crash"}': 0x7 1x292
+      'smg_servicer_engine_restarts_total{pod="once", cause="operator"}': 0x7 5x292
+    firing:
+      19m: []
+      21m:
+        - {pod: a, severity: warning,
+           summary: The engine in a crashed or hung 2 times within the last hour.}
+      65m: []
+
+SmgServicerRequestQuarantined:
+  - series:
+      'smg_servicer_requests_quarantined_total{pod="a"}': 0x7 1x80
+      'smg_servicer_requests_quarantined_total{pod="long ago"}': 2x88
+    firing:
+      1m: []
+      3m:
+        - {pod: a, severity: warning,
+           summary: A request crashed or hung the engine in a within the last 15 minutes.}
+      20m: []
+
+SmgServicerOutOfRotation:
+  - series:
+      'smg_servicer_cordoned{pod="a"}': 1x250
+      'smg_servicer_paused{pod="a"}': 0x250
+      'smg_servicer_cordoned{pod="also"}': 0x250
+      'smg_servicer_paused{pod="also"}': 1x250
+      'smg_servicer_cordoned{pod="training"}': 0x250
+      'smg_servicer_paused{pod="training"}': 1x120 0 1x128
+    firing:
+      59m: []
+      61m:
+        - {pod: a, severity: warning, summary: Pod a has been left cordoned or paused.}
+        - {pod: also, severity: warning, summary: Pod also has been left cordoned or paused.}
 
 SmgServicerServerRestarts:
   - series:

@@ -72,6 +72,12 @@ def test_a_release_of_no_replicas_misses_no_target(tmp_path):
     check_with_promtool(tmp_path, with_alerts(replicas=0), "SmgServicerTargetMissing", case)
 
 
+def test_an_autoscaled_release_always_has_a_target_to_miss():
+    values = {"monitoring": {"alerts": {"enabled": True}}, "autoscaling": {"enabled": True}}
+    rule = alert_rules(render(replicas=0, **values))["SmgServicerTargetMissing"]
+    assert rule == alert_rules(with_alerts())["SmgServicerTargetMissing"]
+
+
 def test_every_alert_links_to_its_section_of_the_runbook():
     headings = re.findall(r"^## (Smg\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
     rules = alert_rules(with_alerts(runbookUrl="/wiki/runbook"))

@@ -9,14 +9,16 @@ import time
 
 import grpc
 import pytest
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from tests.chart.certificates import tls_secret
-from tests.chart.helm import alert_rules, dashboard_of, example, pod_templates, render
+from tests.chart.helm import alert_rules, dashboard_of, example, one, pod_templates, render
 from tests.chart.kubelet import Container, loopback_values
 from tests.chart.prometheus import POD, running_prometheus
 from tests.support.calls import completes, failure, generate_request
 from tests.support.models import tiny_gpt2
+from tests.support.server import free_ports
 from tests.support.waiting import holds_until, wait_until
 
 KEYS = {"api-key": "client key", "admin-api-key": "admin key"}
@@ -27,10 +29,11 @@ DRAIN_DELAY = 4
 @pytest.fixture(scope="module")
 def objects():
     watched = {part: {"enabled": True} for part in ("podMonitor", "alerts", "dashboard")}
-    watched["alerts"]["stalledSeconds"] = 1
+    watched["alerts"] |= {"stalledSeconds": 1, "stalls": 1, "engineRestarts": 1}
     return render(
         **{**example("mutual-tls"), **loopback_values(), "model": tiny_gpt2()},
         health={"stallTimeoutSeconds": 4, "hangTimeoutSeconds": 14},
+        kvEvents={"enabled": True, "port": free_ports(1)},
         drain={"delaySeconds": DRAIN_DELAY},
         monitoring={**watched, "intervalSeconds": 1, "sglangMetrics": True},
     )
@@ -61,14 +64,19 @@ def pod(starting):
 
 
 @pytest.fixture
-def generate(pod, tls):
-    def call(tokens, key=KEYS["api-key"], files=("ca.crt", "tls.key", "tls.crt")):
+def call(pod, tls):
+    def send(method, request, key=KEYS["api-key"], files=("ca.crt", "tls.key", "tls.crt")):
         credentials = grpc.ssl_channel_credentials(*(tls[name].encode() for name in files))
         stub = SglangSchedulerStub(pod.connect(credentials=credentials))
         metadata = [("authorization", f"Bearer {key}")]
-        return stub.Generate(generate_request(tokens=tokens), metadata=metadata, timeout=60)
+        return getattr(stub, method)(request, metadata=metadata, timeout=180)
 
-    return call
+    return send
+
+
+@pytest.fixture
+def generate(call):
+    return lambda tokens, **options: call("Generate", generate_request(tokens=tokens), **options)
 
 
 def test_only_liveness_passes_until_the_server_is_warm(starting, prometheus):
@@ -107,6 +115,18 @@ def test_every_series_that_an_alert_names_is_scraped_and_none_fires(objects, pod
     assert prometheus.firing() == {}
 
 
+def test_every_series_that_an_autoscaler_names_is_scraped(pod, prometheus):
+    hpa = one(render(autoscaling={"enabled": True}), "HorizontalPodAutoscaler")["spec"]
+    assert len(hpa["metrics"]) == 2
+    for metric in (each["pods"]["metric"] for each in hpa["metrics"]):
+        labels = {"pod": POD, **metric.get("selector", {}).get("matchLabels", {})}
+        matchers = ",".join(f'{name}="{value}"' for name, value in labels.items())
+        assert len(prometheus.query(f"{metric['name']}{{{matchers}}}")) == 1
+    triggers = one(render(**example("autoscaling")), "ScaledObject")["spec"]["triggers"]
+    # KEDA takes exactly one element.
+    assert [len(prometheus.query(each["metadata"]["query"])) for each in triggers] == [1, 1]
+
+
 def test_every_panel_has_data(objects, generate, prometheus):
     completes(generate(8))
     dashboard = dashboard_of(objects)
@@ -130,19 +150,30 @@ def test_every_panel_has_data(objects, generate, prometheus):
             assert results(selector), selector
 
 
-def test_a_frozen_scheduler_fails_readiness_then_liveness_and_fires_both_alerts(pod, prometheus):
-    with pod.frozen("scheduler"):
-        holds_until(lambda: pod.probe("liveness"), lambda: pod.probe("readiness") is False)
-        assert pod.passing() == {"startup", "liveness"}
-        firing = wait_until(prometheus.firing, what="an alert")
-        assert list(firing) == ["SmgServicerRankStalled"]
-        assert f"Rank 0 of {POD}" in firing["SmgServicerRankStalled"]["annotations"]["summary"]
+def test_a_frozen_scheduler_is_restarted_in_place_and_the_alerts_tell(pod, generate, prometheus):
+    def is_live():
+        return pod.probe("liveness")
 
-        wait_until(lambda: pod.probe("liveness") is False, 30)
-        assert pod.passing() == {"startup"}
-        wait_until(lambda: "SmgServicerRankHung" in prometheus.firing())
-    wait_until(lambda: pod.passing() == ALL_PROBES)
-    wait_until(lambda: list(prometheus.firing()) == ["SmgServicerRankHung"])
+    stream = generate(900)
+    next(stream)
+    with pod.frozen("scheduler"):
+        holds_until(is_live, lambda: pod.probe("readiness") is False)
+        assert pod.passing() == {"startup", "liveness"}
+        stalled = wait_until(lambda: prometheus.firing().get("SmgServicerRankStalled"))
+        assert f"Rank 0 of {POD}" in stalled["annotations"]["summary"]
+        holds_until(is_live, lambda: pod.metric("engine_restarts_total", cause="hang") == 1)
+    holds_until(is_live, lambda: pod.probe("readiness"), 180)
+    assert len(completes(stream)[0].output_ids) == 900
+    # A scrape may also have caught the rank while it was hung.
+    expected = {"SmgServicerEngineRestarts", "SmgServicerReplicaFlapping"}
+    wait_until(lambda: set(prometheus.firing()) - {"SmgServicerRankHung"} == expected)
+
+
+def test_kv_events_are_published(pod, call, generate):
+    events = call("SubscribeKvEvents", common_pb2.SubscribeKvEventsRequest())
+    completes(generate(8))
+    assert any(event.HasField("stored") for batch in events for event in batch.events)
+    events.cancel()
 
 
 def test_sigterm_fails_only_readiness_and_lets_requests_finish(pod, generate):

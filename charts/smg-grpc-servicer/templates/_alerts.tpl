@@ -5,6 +5,7 @@
 {{- $pod := "{{ $labels.pod }}" -}}
 {{- $rank := "{{ $labels.dp_rank }}" -}}
 {{- $duration := "{{ $value | humanizeDuration }}" -}}
+{{- $count := "{{ $value }}" -}}
 {{- $share := "{{ $value | humanizePercentage }}" -}}
 
 SmgServicerRankStalled:
@@ -12,6 +13,14 @@ SmgServicerRankStalled:
   summary: Rank {{ $rank }} of {{ $pod }} makes no progress, so the pod is not ready.
   expr: smg_servicer_scheduler_state{ {{- $job }}, state="stalled"} == 1
   for: {{ int $limits.stalledSeconds }}s
+
+# A counter, so stalls between two scrapes count. Ranks that stall together count once.
+SmgServicerReplicaFlapping:
+  severity: warning
+  summary: Pod {{ $pod }} stalled {{ $count }} times within the last 30 minutes.
+  expr: >-
+    round(max without (dp_rank) (increase(smg_servicer_scheduler_stalls_total{ {{- $job }}}[30m])))
+    >= {{ int $limits.stalls }}
 
 # It looks back, because the restart that follows would clear it before anyone had seen it.
 SmgServicerRankHung:
@@ -47,7 +56,27 @@ SmgServicerWorkerRestarts:
   summary: A worker process of {{ $pod }} died within the last 15 minutes.
   expr: increase(smg_servicer_worker_restarts_total{ {{- $job }}}[15m]) > 0
 
-# A server exits soon after a scheduler dies, so a scrape seldom sees the dead rank.
+# Rounded, since increase() extrapolates. The hour is that of the server's own limit.
+SmgServicerEngineRestarts:
+  severity: warning
+  summary: The engine in {{ $pod }} crashed or hung {{ $count }} times within the last hour.
+  expr: >-
+    round(sum without (cause) (increase(smg_servicer_engine_restarts_total{ {{- $job }}, cause=~"crash|hang"}[1h])))
+    >= {{ int $limits.engineRestarts }}
+
+SmgServicerRequestQuarantined:
+  severity: warning
+  summary: A request crashed or hung the engine in {{ $pod }} within the last 15 minutes.
+  expr: increase(smg_servicer_requests_quarantined_total{ {{- $job }}}[15m]) > 0
+
+# Neither has a time limit, and the GPUs stay taken.
+SmgServicerOutOfRotation:
+  severity: warning
+  summary: Pod {{ $pod }} has been left cordoned or paused.
+  expr: smg_servicer_cordoned{ {{- $job }}} + smg_servicer_paused{ {{- $job }}} > 0
+  for: {{ int $limits.outOfRotationSeconds }}s
+
+# A server that cannot restart its engine exits at once, so a scrape seldom sees the dead rank.
 SmgServicerServerRestarts:
   severity: warning
   summary: The server in {{ $pod }} restarted within the last 15 minutes.
@@ -70,6 +99,6 @@ SmgServicerErrorRate:
 SmgServicerTargetMissing:
   severity: critical
   summary: Prometheus cannot scrape {{ `{{ or $labels.pod "any pod" }} of {{ $labels.job }}` }}.
-  expr: up{ {{- $job }}} == 0{{ if .Values.replicas }} or absent(up{ {{- $job }}}){{ end }}
+  expr: up{ {{- $job }}} == 0{{ if or .Values.replicas .Values.autoscaling.enabled }} or absent(up{ {{- $job }}}){{ end }}
   for: 10m
 {{- end -}}

@@ -62,6 +62,10 @@ class Carryover(msgspec.Struct, tag=True):
     # By the path of the model or of an adapter, what its files were like when they were loaded.
     stamps: dict[str, str] = {}
 
+    @property
+    def is_from_an_engine(self) -> bool:
+        return self.adapters is not None
+
 
 class AwaitingTurn(msgspec.Struct, tag=True):
     """A request manager has imported all it needs. The answer, at its turn, is a Carryover."""

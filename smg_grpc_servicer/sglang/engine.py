@@ -72,6 +72,7 @@ class SglangEngine:
     def start(self, events: EngineEvents) -> None:
         drafts = (self._model.args.speculative_num_draft_tokens or 1) - 1
         outputs = Outputs(self._sgl, events, self._send, drafts)
+        self._continued = outputs.continued
 
         def read_one(socket: "zmq.Socket[bytes]") -> None:
             outputs.dispatch(self._sgl.sock_recv(socket))
@@ -89,12 +90,15 @@ class SglangEngine:
             stats.init_trace_ctx(rid, getattr(request, "bootstrap_room", None), work.trace_headers)
             stats.set_created_time()
             stats.set_tokenize_finish_time()
+        if isinstance(work, Generate) and work.progress and (earlier := work.progress[sample]):
+            self._continued[rid] = len(earlier)
         self._send_request(request)
 
     def abort(self, rid: str) -> None:
         self._send(self._sgl.AbortReq(rid=rid))
 
     def forget(self, rid: str) -> None:
+        self._continued.pop(rid, None)
         if stats := self._traced.pop(rid, None):
             stats.set_finished_time()
 

@@ -12,7 +12,7 @@ from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
-from smg_grpc_servicer.sglang.patches.continuations import as_input_text
+from smg_grpc_servicer.sglang.patches.continuations import as_return_address
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
 
@@ -43,7 +43,8 @@ class Inputs:
             kind = sgl.TokenizedEmbeddingReqInput
         return kind(
             rid=rid,
-            input_text=as_input_text(earlier) if earlier is not None else "",
+            input_text="",
+            http_worker_ipc=None if earlier is None else as_return_address(earlier),
             mm_inputs=work.images
             and multimodal_inputs(
                 sgl,

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches import load_samples
 from smg_grpc_servicer.sglang.patches.patching import replace
+from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.shm.names import semaphore_prefix
@@ -58,7 +60,9 @@ def launch(instance: Instance) -> SglangEngine:
         if is_standby():
             model.load_preprocessors()
             spares.wait_until_imported()
-        wait_for_turn(instance)
+        is_restart = wait_for_turn(instance).is_from_an_engine
+        is_prefill = model.args.disaggregation_mode == "prefill"
+        noticed_at = fail_heartbeats(sgl) if is_restart and is_prefill else 0.0
         port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
         engine = SglangEngine(sgl, model, port_args, settings)
         logger.info("loading %s", model.args.served_model_name)
@@ -66,6 +70,7 @@ def launch(instance: Instance) -> SglangEngine:
             model.load_preprocessors()
         launched.wait_for_ready()
         engine.finish_loading(launched.scheduler_infos[0])
+    time.sleep(max(0.0, noticed_at - time.monotonic()))
     return engine
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
-from smg_grpc_servicer.errors import Code, encodable, unreturnable
+from smg_grpc_servicer.errors import Code, RequestError, encodable, unreturnable
 from smg_grpc_servicer.ipc.calls import Result
 from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
 from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
@@ -36,6 +36,8 @@ class Outputs:
         self._sgl = sgl
         self._send_back = send_back
         self._drafts_per_step = drafts_per_step
+        # How many tokens each continued request had, until its first output.
+        self.continued: dict[str, int] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
             sgl.BatchTokenIDOutput: self._on_tokens,
             sgl.BatchEmbeddingOutput: self._on_embeddings,
@@ -100,8 +102,21 @@ class Outputs:
         details: list[Detail | None] = [None] * len(tokens)
         for row in detailed:
             details[row] = self._or_failure(batch.rids[row], self._detail, batch, row)
+        if self.continued:
+            self._fail_fresh_starts(batch, tokens, details)
         dp_rank = batch.dp_ranks[0] if batch.dp_ranks else None
         self._events.on_rows(dp_rank, list(zip(batch.rids, tokens, details, strict=True)))
+
+    def _fail_fresh_starts(
+        self, batch: Any, tokens: list[list[int]], details: list[Detail | None]
+    ) -> None:
+        """A scheduler that overlooked a request's earlier tokens would send them a second time."""
+        for row, rid in enumerate(batch.rids):
+            earlier = self.continued.pop(rid, 0) if tokens[row] else 0
+            if earlier and batch.completion_tokens[row] != earlier + len(tokens[row]):
+                self._send_back(self._sgl.AbortReq(rid=rid))
+                error = RequestError("UNAVAILABLE", "the engine restarted, and could not go on")
+                details[row] = Detail.of_error(error)
 
     def _detail(self, batch: Any, row: int) -> Detail:
         detail = Detail(*versions.prompt_counts(batch, row))

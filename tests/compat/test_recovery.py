@@ -19,6 +19,8 @@ from tests.support.waiting import holds_until, wait_until
 TOKENS = 80
 STALL, HANG = 3, 6
 POISON = 4242
+LONG_STOP = " the" * 70
+STOPS = {"ignore_eos": False}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 60, "maxItems": 60}
 KINDS = [
     {},
@@ -30,9 +32,12 @@ KINDS = [
     {"sampling": {"presence_penalty": 2, "logit_bias": {"7": 9, "8": 8}}},
     {"sampling": {"repetition_penalty": 2, "logit_bias": {"7": 9, "8": 8}}},
     # It stops as soon as it may.
-    {"sampling": {"min_new_tokens": 70, "stop_token_ids": [9], "logit_bias": {"9": 99}}},
+    {"sampling": STOPS | {"min_new_tokens": 70, "stop_token_ids": [9], "logit_bias": {"9": 99}}},
     # The stop string is longer than the break is late, so it spans it.
-    {"sampling": {"logit_bias": {str(*encode("x")): 99}, "stop": ["x" * 70]}, "stream": False},
+    {
+        "sampling": STOPS | {"logit_bias": {str(*encode(" the")): 99}, "stop": [LONG_STOP]},
+        "stream": False,
+    },
     {"sampling": {"regex": "(ab|cd){20}[0-9]{60}[x-z]{300}"}},
     {"sampling": {"json_schema": json.dumps(SCHEMA)}},
     {"require_reasoning": True},
@@ -94,7 +99,7 @@ def seen(reader):
 def undisturbed(server):
     results = list(map(seen, start_mixed(server)))
     completes = [exact[0][0] for exact, _ in results]
-    assert (completes[8].completion_tokens, completes[9].matched_stop_str) == (71, "x" * 70)
+    assert (completes[8].completion_tokens, completes[9].matched_stop_str) == (71, LONG_STOP)
     assert completes[12].reasoning_tokens == TOKENS
     return results
 
@@ -192,6 +197,7 @@ def test_sigkill_behind_the_real_router(server, tmp_path):
         assert all(texts[0] for texts, _, _ in expected)
         assert expected[2][2].expected
         server.wait_standby().inject(step_time=0.04)
+        wait_until(lambda: server.metric("requests_in_flight") == 0)
         made = server.metric("tokens_total", kind="generated")
         answers = [in_background(ask, number) for number in range(32)]
         wait_until(lambda: server.metric("requests_in_flight") == 40)

@@ -18,8 +18,8 @@ _PER_TOKEN_LISTS = [
 ]
 
 
-def as_input_text(tokens: list[int]) -> str:
-    """SGLang's message has no field for them, and a scheduler has no use for the prompt's text."""
+def as_return_address(tokens: list[int]) -> str:
+    """SGLang's message has no field for them. It passes this one on, and no client can set it."""
     return json.dumps(tokens)
 
 
@@ -30,8 +30,9 @@ def accept_continuations(sgl: Sglang) -> None:
     @wrap(sgl.Req, "__init__")
     def with_earlier_tokens(init: Any, req: Any, *args: Any, **kwargs: Any) -> None:
         init(req, *args, **kwargs)
-        text = args[1] if len(args) > 1 else kwargs.get("origin_input_text")
-        req.smg_earlier_tokens = json.loads(text) if text and text.startswith("[") else None
+        req.smg_earlier_tokens = None
+        if (req.http_worker_ipc or "").startswith("["):
+            req.smg_earlier_tokens, req.http_worker_ipc = json.loads(req.http_worker_ipc), None
 
     # By now its grammar is compiled, and its images are in the prompt.
     @wrap(sgl.Scheduler, "_add_request_to_queue")

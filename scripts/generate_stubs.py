@@ -14,7 +14,8 @@ TARGET = ROOT / "smg_grpc_servicer" / "proto"
 def compile_stubs() -> dict[str, str]:
     with tempfile.TemporaryDirectory() as out:
         outputs = [f"--{kind}_out={out}" for kind in ("python", "pyi", "grpc_python")]
-        if protoc.main(["protoc", f"-I{ROOT / 'proto'}", *outputs, str(PACKAGE / "status.proto")]):
+        sources = [str(PACKAGE / path.name) for path in (ROOT / "proto" / PACKAGE).glob("*.proto")]
+        if protoc.main(["protoc", f"-I{ROOT / 'proto'}", *outputs, *sources]):
             sys.exit("protoc failed")
         # The Python package `smg` is the router's, so the stubs live in ours.
         return {

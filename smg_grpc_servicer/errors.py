@@ -27,6 +27,9 @@ NEEDS_ONE_NODE = "needs a server on one node: several restart together only as a
 class FatalError(Exception):
     """A process cannot start or go on. The message is the one line that the operator reads."""
 
+    # What stands before it on that line.
+    context = ""
+
 
 class RequestError(Exception):
     """One call ends with this gRPC status; nothing else is affected."""
@@ -62,3 +65,7 @@ def one_line(error: BaseException) -> str:
 def unreturnable(error: Exception) -> RequestError:
     # Not INTERNAL: the router would retry it, and every replica would fail the same way.
     return RequestError("FAILED_PRECONDITION", f"the answer cannot be passed on: {one_line(error)}")
+
+
+def cannot(message: str) -> RequestError:
+    return RequestError("FAILED_PRECONDITION", message)

@@ -35,6 +35,10 @@ class Instance(msgspec.Struct, frozen=True):
         return os.path.join(self.runtime_dir, "manager")
 
     @property
+    def admin_socket(self) -> str:
+        return os.path.join(self.runtime_dir, "admin")
+
+    @property
     def engine_dir(self) -> str:
         """For the files of one engine. A restart empties it."""
         return os.path.join(self.runtime_dir, "engine")

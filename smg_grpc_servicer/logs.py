@@ -10,6 +10,9 @@ import select
 import sys
 import threading
 
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
+_LEVELS = ("debug", "info", "warning", "error", "critical")
+_OTHER_NAMES = {"warn": "warning", "fatal": "critical", "notset": "debug"}
 _MOST_WAITING = 2000
 # For the last lines of a process that ends.
 _PATIENCE_AT_EXIT = 1.0
@@ -85,13 +88,24 @@ def dropped_log_lines() -> int:
     return sys.stderr.dropped if isinstance(sys.stderr, _Outlet) else 0
 
 
+def level_named(text: str) -> str:
+    level = _OTHER_NAMES.get(text.lower(), text.lower())
+    if level not in _LEVELS:
+        raise ValueError(f"must be one of {', '.join(_LEVELS)}, not {text[:100]!r}")
+    return level
+
+
+def set_level(level: str) -> None:
+    logging.getLogger("smg_grpc_servicer").setLevel(level.upper())
+
+
 def configure_logging(role: str, level: str) -> None:
     # Not the root logger: in the request manager, SGLang takes that one over.
     handler = logging.StreamHandler()
     handler.setFormatter(
-        logging.Formatter(f"[%(asctime)s {role}] %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+        logging.Formatter(f"[%(asctime)s {role}] %(levelname)s %(message)s", TIME_FORMAT)
     )
     logger = logging.getLogger("smg_grpc_servicer")
     logger.handlers = [handler]
     logger.propagate = False
-    logger.setLevel(level.upper())
+    set_level(level)

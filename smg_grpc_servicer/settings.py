@@ -12,6 +12,9 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     workers: int = 1
     node_rank: int = 0
     log_level: str = "info"
+    log_requests: bool = False
+    log_requests_level: int = 0
+    log_requests_format: str = "text"
     enable_metrics: bool = False
 
     stall_timeout: float = 10.0
@@ -36,12 +39,14 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     warmup_batch_sizes: list[int] | None = None
 
     max_inflight_requests: int = 8192
+    max_paused_requests: int = 1024
     max_message_mib: int = 256
     max_output_mib: int = 64
     image_transport: str = "auto"
 
     api_key: str | None = None
     admin_api_key: str | None = None
+    open_admin: str = "off"
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     ssl_ca_certs: str | None = None

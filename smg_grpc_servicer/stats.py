@@ -1,6 +1,7 @@
 """Request statistics. Workers count in plain integers; the supervisor adds their counts up."""
 
 from bisect import bisect_left
+from itertools import zip_longest
 
 import msgspec
 
@@ -33,7 +34,10 @@ class RequestStats(msgspec.Struct):
     image_requests: dict[str, int] = {}
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    cached_tokens: int = 0
     resumed: int = 0
+    # Under --enable-metrics, by name and label: see observability/front_end.py.
+    front_end: dict[tuple[str, str], list[float]] = {}
     first_token: Histogram = msgspec.field(default_factory=Histogram)
     inter_token: Histogram = msgspec.field(default_factory=Histogram)
     end_to_end: Histogram = msgspec.field(default_factory=Histogram)
@@ -53,7 +57,11 @@ class RequestStats(msgspec.Struct):
             self.count_images(transport, requests)
         self.prompt_tokens += other.prompt_tokens
         self.generated_tokens += other.generated_tokens
+        self.cached_tokens += other.cached_tokens
         self.resumed += other.resumed
+        for key, numbers in other.front_end.items():
+            mine = self.front_end.get(key, ())
+            self.front_end[key] = list(map(sum, zip_longest(mine, numbers, fillvalue=0.0)))
         self.first_token.add(other.first_token)
         self.inter_token.add(other.inter_token)
         self.end_to_end.add(other.end_to_end)

@@ -22,17 +22,23 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
+    summaries = dict(_COMMANDS)
+    if sys.argv[1:2] != ["probe"]:
+        from smg_grpc_servicer.control.catalog import CATALOG
+
+        summaries |= {entry.command: entry.summary for entry in CATALOG}
+    for name, summary in summaries.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(sys.argv[1:2]).command
-    command = importlib.import_module(f"smg_grpc_servicer.cli.{name}")
+    module = name if name in _COMMANDS else "admin"
+    command = importlib.import_module(f"smg_grpc_servicer.cli.{module}")
     own_parser = argparse.ArgumentParser(
-        prog=f"smg-servicer {name}", description=_COMMANDS[name], allow_abbrev=False
+        prog=f"smg-servicer {name}", description=summaries[name], allow_abbrev=False
     )
     try:
         sys.exit(command.run(own_parser, sys.argv[2:]))
     except FatalError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"{error.context}error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

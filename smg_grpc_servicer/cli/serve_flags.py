@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from smg_grpc_servicer.logs import level_named
+
 
 class Flag(NamedTuple):
     name: str
@@ -75,11 +77,6 @@ def _side_port(text: str) -> float | None:
     return _number(int, 0, 65535, "a port up to 65535, 0 for any free one, or off")(text)
 
 
-def _log_level(text: str) -> str:
-    level = {"warn": "warning", "fatal": "critical", "notset": "debug"}.get(text.lower(), text)
-    return _choice("debug", "info", "warning", "error", "critical")(level)
-
-
 _port = _number(int, 1, 65535, "a port from 1 to 65535")
 _count = _number(int, 1, 2**31 - 1, "a whole number of at least 1")
 _mebibytes = _number(int, 1, 2047, "a whole number of MiB from 1 to 2047")
@@ -99,8 +96,10 @@ OWN_FLAGS = (
     Flag("workers", _count, "processes behind the serving port", ("--tokenizer-worker-num",)),
     Flag("stall_timeout", _timeout, "seconds without progress until readiness fails"),
     Flag("hang_timeout", _timeout, "seconds without progress until liveness fails"),
-    Flag("control_timeout", _timeout, "the most seconds that a flush, profile or LoRA call gets"),
-    Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM"),
+    Flag("control_timeout", _timeout, "the most seconds for which a control call may block a rank"),
+    Flag("open_admin", _on_or_off, "on lets admin calls in without an --admin-api-key"),
+    Flag("max_paused_requests", _from_zero, "samples that may wait out a pause or an update"),
+    Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM or a cordon"),
     Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
     Flag("engine_restarts", _from_zero, "restarts in place allowed in an hour (default: 0)"),
     Flag("resume_timeout", _timeout, "seconds for which a request waits for a restart"),
@@ -132,11 +131,18 @@ SHARED_FLAGS = (
     Flag("host", _text, "address of all three ports"),
     Flag("port", _port, "the serving port"),
     Flag("node_rank", _from_zero, "above 0, this node follows node 0"),
-    Flag("log_level", _log_level, "log level"),
+    Flag("log_level", level_named, "log level"),
+    Flag("log_requests", None, "log one line for each request as it ends"),
+    Flag(
+        "log_requests_level",
+        _number(int, 0, 3, "0, 1, 2 or 3"),
+        "1 adds the sampling parameters, 2 some tokens, and 3 all (default: 0)",
+    ),
+    Flag("log_requests_format", _choice("text", "json"), "text or json"),
     Flag("enable_metrics", None, "add SGLang's own series to /metrics"),
     Flag("skip_server_warmup", None, "turn ready without a warm-up"),
     Flag("api_key", _key, "bearer token for every RPC but health", secret=True),
-    Flag("admin_api_key", _key, "bearer token for control RPCs and profile routes", secret=True),
+    Flag("admin_api_key", _key, "bearer token for admin and control calls", secret=True),
     Flag("ssl_certfile", _text, "certificate chain of the serving port"),
     Flag("ssl_keyfile", _text, "its private key"),
     Flag("ssl_keyfile_password", _text, "the key's password", secret=True),

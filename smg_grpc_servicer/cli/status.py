@@ -1,6 +1,8 @@
 import argparse
+import functools
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -11,7 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from smg_grpc_servicer.cli import client
+from smg_grpc_servicer.logs import TIME_FORMAT
 from smg_grpc_servicer.proto.status_pb2 import (
+    Event,
+    GetHistoryRequest,
     GetStatusRequest,
     Rank,
     RecoveryStatus,
@@ -32,6 +37,13 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--watch", action="store_true", help="keep it up to date")
     parser.add_argument("--json", action="store_true", help="print one line of JSON per status")
+    parser.add_argument(
+        "--events",
+        type=int,
+        default=10,
+        metavar="N",
+        help="the newest N of the history (default: 10)",
+    )
     client.add_connection_flags(parser)
     args = parser.parse_args(argv)
     try:
@@ -44,30 +56,44 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
                 if args.watch
                 else [status]
             )
-            _show(statuses, as_json=args.json, live=args.watch)
+
+            def newest_events() -> Sequence[Event]:
+                try:
+                    events = stub.GetHistory(
+                        GetHistoryRequest(), timeout=2, metadata=metadata
+                    ).events
+                except grpc.RpcError:
+                    # An older server, or a worker whose supervisor is frozen.
+                    return []
+                return list(events[max(0, len(events) - args.events) :])
+
+            views = ((each, newest_events() if args.events > 0 else []) for each in statuses)
+            _show(views, as_json=args.json, live=args.watch)
     except grpc.RpcError as error:
         raise client.call_failed(args, error) from None
     return 0
 
 
-def _show(statuses: Iterable[ServerStatus], *, as_json: bool, live: bool) -> None:
+def _show(
+    views: Iterable[tuple[ServerStatus, Sequence[Event]]], *, as_json: bool, live: bool
+) -> None:
     console = Console()
     if live and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as screen:
-            for status in statuses:
-                screen.update(render(status), refresh=True)
+            for status, events in views:
+                screen.update(render(status, events), refresh=True)
         return
-    for status in statuses:
+    as_dict = functools.partial(
+        MessageToDict, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    for status, events in views:
         if as_json:
-            fields = MessageToDict(
-                status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-            )
-            print(json.dumps(fields), flush=True)
+            print(json.dumps(as_dict(status) | {"history": list(map(as_dict, events))}), flush=True)
         else:
-            console.print(render(status))
+            console.print(render(status, events))
 
 
-def render(status: ServerStatus) -> Group:
+def render(status: ServerStatus, events: Sequence[Event] = ()) -> Group:
     heading = Text.assemble(
         (f"{status.model}  " if status.model else "", "bold"),
         _coloured(status.phase),
@@ -91,8 +117,27 @@ def render(status: ServerStatus) -> Group:
         ),
         _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
     )
-    notes = (*_warmup_steps(status), *_recovery(status.recovery))
-    return Group(heading, *(table for table in tables if table.row_count), *notes)
+    history = [_table("Began,Lasted,Event", map(_event_row, events))] if events else []
+    notes = (_requests(status), *_warmup_steps(status), *_recovery(status.recovery))
+    return Group(heading, *(table for table in tables if table.row_count), *notes, *history)
+
+
+def _requests(status: ServerStatus) -> Text:
+    line = f"Requests in flight: {status.requests_in_flight}"
+    if status.requests_in_flight:
+        line += f", the oldest for {status.oldest_request_age_seconds:.1f} s"
+    if status.weight_version not in ("", "default"):
+        line += f". Weights: {status.weight_version}"
+    return Text(line)
+
+
+def _event_row(event: Event) -> tuple[object, ...]:
+    lasted = f"{event.duration_seconds:.1f} s" if event.duration_seconds else "-"
+    return (
+        time.strftime(TIME_FORMAT, time.localtime(event.time_seconds)),
+        lasted + (" so far" if event.ongoing else ""),
+        f"{event.summary}: {event.reason}" if event.reason else event.summary,
+    )
 
 
 def _recovery(recovery: RecoveryStatus) -> list[Text]:

@@ -21,6 +21,7 @@ class Load(msgspec.Struct, kw_only=True):
     transferring: int = 0
     # The last attempt to admit a request found it waiting for its cached prefix to be fetched.
     waits_on_storage: bool = False
+    is_paused: bool = False
     used_tokens: int = 0
     # Counters that rise with prefill and decode steps.
     prefill_work: float = 0.0

@@ -24,6 +24,8 @@ class Lifecycle:
         # Why the engine is being replaced. This too goes on in a draining server.
         self.outage = ""
         self.engine_is_warm = False
+        # Why an operator's calls keep the server unready. It stays live.
+        self.set_aside: list[str] = []
 
     def enter(self, phase: Phase, now: float) -> bool:
         """Move on if the table allows it, and say whether it did."""

@@ -4,7 +4,8 @@ A rank owes progress since the later of two times, and the verdict is the age of
 
 - `progress_at` moves when it does work: tokens, a step with requests in it, a probe that ran.
 - `excused_at` moves while it need not work: it is empty and has lately passed a probe, it waits
-  for a peer or for storage, a control call of ours blocks it, or we were not running to see.
+  for a peer or for storage, a control call of ours blocks it, its loop turns in a pause that we
+  ordered, or we were not running to see.
 
 Four more times explain a verdict or schedule a probe, and never decide one:
 
@@ -33,6 +34,7 @@ class RankTracker:
         self._call: Maintenance | None = None
         # Until then, steps prove nothing: their numbers were seen not to be finite.
         self._distrusted_until = -math.inf
+        self.may_pause = False
 
     def probe_is_due(self, now: float) -> bool:
         # A probe is lost if the loop goes on turning without it. A silent loop still has it.
@@ -133,7 +135,7 @@ class RankTracker:
         if load.advanced_from(earlier) and not probes_fail and self._trusts_steps(now):
             evidence.progress_at = now
         waits = load.only_waits_on_peer and self._trusts_steps(now)
-        if waits or (load.is_idle and self._may_rest(now)):
+        if waits or (load.is_paused and self.may_pause) or (load.is_idle and self._may_rest(now)):
             evidence.excused_at = now
 
     def _loop_turned(self, now: float) -> None:

@@ -2,7 +2,7 @@
 
 A rank is judged by one number: how long it has owed progress. A turning loop does not stop
 that clock, because a queue that is never admitted also turns. Only work stops it, or an excuse:
-nothing to do, a peer or storage to wait for, or a control call of ours.
+nothing to do, a peer or storage to wait for, or a pause or control call of ours.
 """
 
 from typing import Literal, NamedTuple, get_args
@@ -11,7 +11,15 @@ from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.lifecycle import Lifecycle, Phase
 
 RankState = Literal[
-    "starting", "idle", "busy", "maintenance", "waiting_on_peer", "stalled", "hung", "dead"
+    "starting",
+    "idle",
+    "busy",
+    "maintenance",
+    "waiting_on_peer",
+    "paused",
+    "stalled",
+    "hung",
+    "dead",
 ]
 
 SCHEDULER_SERVICE = "sglang.grpc.scheduler.SglangScheduler"
@@ -46,9 +54,10 @@ class Trouble(NamedTuple):
 class _Rule(NamedTuple):
     passes_in: tuple[Phase, ...]
     fails_on: tuple[RankState, ...]
+    heeds_operator: bool = False
 
 
-_READINESS = _Rule(("serving",), ("dead", "hung", "stalled"))
+_READINESS = _Rule(("serving",), ("dead", "hung", "stalled"), heeds_operator=True)
 _RULES = {
     "liveness": _Rule(get_args(Phase), ("dead", "hung")),
     "readiness": _READINESS,
@@ -81,6 +90,8 @@ def judge_rank(evidence: RankEvidence, now: float, timeouts: Timeouts) -> RankVe
         return RankVerdict(
             rank, state, f"no progress for {now - evidence.progress_at:.1f} s: {cause}"
         )
+    if load is not None and load.is_paused:
+        return RankVerdict(rank, "paused")
     if load is not None and load.only_waits_on_peer:
         if load.waits_on_storage:
             return RankVerdict(rank, "waiting_on_peer", f"{load.queued} requests wait for storage")
@@ -130,6 +141,7 @@ def judge_services(lifecycle: Lifecycle, troubles: list[Trouble]) -> dict[str, V
     verdicts = {"startup": Verdict(started, "warm-up has finished" if started else phase_reason)}
     for service, rule in _RULES.items():
         causes = [trouble.description for trouble in troubles if trouble.state in rule.fails_on]
+        causes += lifecycle.set_aside if rule.heeds_operator else ()
         if lifecycle.failure or lifecycle.phase not in rule.passes_in:
             verdicts[service] = Verdict(False, phase_reason)
         else:

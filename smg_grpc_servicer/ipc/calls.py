@@ -1,11 +1,34 @@
-"""Calls to the request manager that get exactly one reply."""
+"""Calls that get exactly one reply, from the request manager or from the supervisor."""
 
-from typing import Any
+import math
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
+from msgspec import Meta
 
 from smg_grpc_servicer.errors import Code
 from smg_grpc_servicer.ipc.work import Cancel, Embed, Generate, Rows
+from smg_grpc_servicer.logs import level_named
+
+PauseMode = Literal["in_place", "retract", "abort"]
+
+
+class Control(msgspec.Struct, tag=True):
+    """An operation that every scheduler takes part in."""
+
+    # Seconds for which it may block a rank, unless --control-timeout is less.
+    budget: ClassVar[float] = 60.0
+    every_stage_replies: ClassVar[bool] = False
+
+    def longest_wait(self, budget: float) -> float:
+        """Its budget, and the time for which it may first wait for requests to end."""
+        return budget
+
+
+def _check_line(name: str, text: str | None, longest: int) -> None:
+    """Such text goes into reasons, labels and log lines."""
+    if text and not (text.isprintable() and len(text) <= longest):
+        raise ValueError(f"{name} must be one line of at most {longest} characters")
 
 
 class Adapter(msgspec.Struct):
@@ -19,12 +42,17 @@ class Abort(msgspec.Struct, tag=True):
     caller_id: str
 
 
-class FlushCache(msgspec.Struct, tag=True):
+class FlushCache(Control):
     timeout: float
 
+    def longest_wait(self, budget: float) -> float:
+        return budget + self.timeout
 
-class StartProfile(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+
+class StartProfile(Control, forbid_unknown_fields=True):
     """The fields have the names of SGLang's ProfileReq and of its HTTP route."""
+
+    budget = 600.0
 
     output_dir: str | None = None
     start_step: int | None = None
@@ -38,17 +66,93 @@ class StartProfile(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     profile_stages: list[str] | None = None
 
 
-class StopProfile(msgspec.Struct, tag=True):
-    pass
+class StopProfile(Control):
+    budget = 600.0
 
 
-class LoadAdapter(msgspec.Struct, tag=True):
+class LoadAdapter(Control):
+    budget = 300.0
+
     adapter: Adapter
 
 
-class UnloadAdapter(msgspec.Struct, tag=True):
+class UnloadAdapter(Control):
+    budget = 300.0
+
     lora_name: str
     lora_id: str
+
+
+class Pause(Control):
+    mode: Annotated[
+        PauseMode,
+        Meta(description="keep running requests with their KV cache, or without it, or end them"),
+    ] = "in_place"
+
+    def longest_wait(self, budget: float) -> float:
+        return 2 * budget
+
+
+class Continue(Control):
+    torch_empty_cache: Annotated[bool, Meta(description="first free unused GPU memory")] = True
+
+
+class UpdateWeights(Control):
+    budget = math.inf
+    every_stage_replies = True
+
+    model_path: Annotated[str, Meta(min_length=1, description="a folder on the server")]
+    load_format: Annotated[str | None, Meta(description="if not the server's")] = None
+    weight_version: Annotated[str | None, Meta(description="a name for these weights")] = None
+    abort_all_requests: Annotated[bool, Meta(description="end running requests first")] = False
+    flush_cache: Annotated[bool, Meta(description="drop what the old weights computed")] = True
+    keep_pause: Annotated[bool, Meta(description="leave the server paused")] = False
+    recapture_cuda_graph: Annotated[bool, Meta(description="capture CUDA graphs anew")] = False
+
+    def __post_init__(self) -> None:
+        _check_line("model_path", self.model_path, 1000)
+        _check_line("load_format", self.load_format, 100)
+        _check_line("weight_version", self.weight_version, 200)
+
+    def longest_wait(self, budget: float) -> float:
+        return 2 * budget
+
+
+class SetLogLevel(Control):
+    log_level: Annotated[str | None, Meta(description="as debug, info or warning")] = None
+    log_requests: Annotated[bool | None, Meta(description="log each request as it ends")] = None
+    log_requests_level: Annotated[
+        Literal[0, 1, 2, 3] | None, Meta(description="1 adds sampling, 2 some tokens, 3 all")
+    ] = None
+    log_requests_format: Literal["text", "json"] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            self.log_level = None if self.log_level is None else level_named(self.log_level)
+        except ValueError as error:
+            raise ValueError(f"log_level {error}") from None
+
+
+class Cordon(msgspec.Struct, tag=True):
+    reason: Annotated[str, Meta(description="for whoever finds the server unready")] = ""
+    wait: Annotated[
+        float, Meta(ge=0, le=86_400, description="seconds to wait until no request is left")
+    ] = 0.0
+
+    def __post_init__(self) -> None:
+        _check_line("reason", self.reason, 200)
+
+
+class Uncordon(msgspec.Struct, tag=True):
+    pass
+
+
+class RestartEngine(msgspec.Struct, tag=True):
+    pass
+
+
+class ReadHistory(msgspec.Struct, tag=True):
+    pass
 
 
 class ListAdapters(msgspec.Struct, tag=True):
@@ -80,9 +184,14 @@ class KvBatch(msgspec.Struct, array_like=True):
     snapshot: KvSnapshotPart | None = None
 
 
-# The operations that every scheduler takes part in.
-Control = FlushCache | StartProfile | StopProfile | LoadAdapter | UnloadAdapter
-Operation = Control | Abort | ListAdapters | SeekKvEvents | ReadKvEvents
+# What goes through the supervisor, which passes on those that are a Control.
+AdminOperation = Cordon | Uncordon | Pause | Continue | UpdateWeights | SetLogLevel | RestartEngine
+Operation = (
+    AdminOperation
+    | ReadHistory
+    | (FlushCache | StartProfile | StopProfile | LoadAdapter | UnloadAdapter)
+    | (Abort | ListAdapters | SeekKvEvents | ReadKvEvents)
+)
 
 
 class Call(msgspec.Struct, tag=True):
@@ -98,6 +207,10 @@ class Result(msgspec.Struct, omit_defaults=True):
     adapters: list[Adapter] = []
     kv_batches: list[KvBatch] = []
     kv_position: int = 0
+    # Of a failed update: a rank may have other weights than before.
+    is_damaged: bool = False
+    # A serialized smg.servicer.v1.History.
+    history: bytes = b""
 
 
 class Reply(msgspec.Struct, tag=True):

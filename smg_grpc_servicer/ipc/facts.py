@@ -36,10 +36,22 @@ class Vision(msgspec.Struct, kw_only=True):
     needs_image_sizes: bool = False
 
 
+class SeriesLayout(msgspec.Struct):
+    """The labels and buckets of SGLang's front-end series."""
+
+    labels: dict[str, str] = {}
+    # None stands for SGLang's default.
+    first_token: list[float] | None = None
+    inter_token: list[float] | None = None
+    end_to_end: list[float] | None = None
+
+
 class EngineFacts(msgspec.Struct, kw_only=True):
     sglang_version: str
     device: str
     dp_size: int
+    pipeline_stages: int = 1
+    nodes: int = 1
     is_generation: bool
     vocab_size: int
     context_length: int
@@ -76,6 +88,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     max_adapters: int | None = None
     traces: bool = False
     tokenizer_dir: str | None = None
+    series: SeriesLayout = msgspec.field(default_factory=SeriesLayout)
 
     # Further fields of GetModelInfoResponse, by name.
     model_info: dict[str, Any] = {}

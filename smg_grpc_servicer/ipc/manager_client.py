@@ -1,4 +1,4 @@
-"""The caller's end of the request manager's socket."""
+"""The caller's end of the request manager's socket, or of the supervisor's admin socket."""
 
 import asyncio
 import itertools
@@ -65,3 +65,15 @@ class ManagerClient:
             if not reply.done():
                 reply.set_result(Result(code="UNAVAILABLE", message=MANAGER_GONE))
         self._on_close()
+
+
+async def call_once(path: str, operation: Operation) -> Result:
+    """On a connection of its own. Raises RequestError."""
+    client = ManagerClient()
+    try:
+        await client.connect(path)
+        return await client.call(operation)
+    except OSError:
+        raise RequestError("UNAVAILABLE", "the engine is not running") from None
+    finally:
+        client.close()

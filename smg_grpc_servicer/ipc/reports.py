@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
-from smg_grpc_servicer.ipc.calls import Adapter
+from smg_grpc_servicer.ipc.calls import Adapter, SetLogLevel, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.stats import RequestStats
 
@@ -52,6 +52,27 @@ class EngineReport(msgspec.Struct, tag=True):
     pending_requests: int
     dropped_log_lines: int = 0
     group: int = 0
+    # New requests wait in the request manager.
+    is_gated: bool = False
+
+
+class ControlEnded(msgspec.Struct, tag=True):
+    """For the history, of a call that did not pass through the supervisor."""
+
+    name: str
+    seconds: float
+    failure: str
+
+
+class Steered(msgspec.Struct):
+    """What operators have done to an engine."""
+
+    # Empty, or the mode.
+    pause: str = ""
+    # The newest update that succeeded.
+    weights: UpdateWeights | None = None
+    # Why the weights cannot be trusted. A new engine loads them afresh.
+    damage: str = ""
 
 
 class Carryover(msgspec.Struct, tag=True):
@@ -61,6 +82,7 @@ class Carryover(msgspec.Struct, tag=True):
     adapters: list[Adapter] | None = None
     # By the path of the model or of an adapter, what its files were like when they were loaded.
     stamps: dict[str, str] = {}
+    steered: Steered = msgspec.field(default_factory=Steered)
 
     @property
     def is_from_an_engine(self) -> bool:
@@ -126,6 +148,11 @@ class WorkerReport(msgspec.Struct, tag=True):
     # Requests that wait for a restart, and how many of them are yet to be run apart.
     held: int = 0
     untried: int = 0
+    # Samples that need more from an engine, and when the oldest request came.
+    unfinished: int = 0
+    oldest_at: float | None = None
+    # Requests that it has ended for want of an engine, since one was last serving.
+    lost: int = 0
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -159,6 +186,10 @@ class Bulletin(msgspec.Struct, tag=True):
     trying: int | None = None
     resumes: bool = False
     quarantined: list[bytes] = []
+    # Fields of GetModelInfoResponse that an update has changed.
+    model_info: dict[str, Any] = {}
+    logging: SetLogLevel | None = None
+    is_gated: bool = False
 
 
 class Warmed(msgspec.Struct, tag=True):
@@ -170,5 +201,6 @@ class Stop(msgspec.Struct, tag=True):
 
 
 FromEngine = EngineProcess | EngineLoaded | EngineReport | Failure
-ToSupervisor: Any = FromEngine | Carryover | AwaitingTurn | Hello | WorkerReport | Blame | AbortHeld
+FromWorker = Hello | WorkerReport | Blame | AbortHeld
+ToSupervisor: Any = FromEngine | FromWorker | Carryover | AwaitingTurn | ControlEnded
 FromSupervisor: Any = Welcome | EngineLoaded | EngineLost | Bulletin | AbortHeld | Warmed | Stop

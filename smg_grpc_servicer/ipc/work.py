@@ -15,6 +15,8 @@ CONSTRAINT_OPTIONS = ("regex", "json_schema", "ebnf", "structural_tag")
 PROBE_PREFIX = "HEALTH_CHECK"
 WARMUP_PREFIX = "w"
 CLIENT_PREFIX = "r"
+# The ids of control calls start with this.
+CALL_PREFIX = "control-"
 
 
 def scheduler_id(worker_serial: int, key: int, *, is_warmup: bool = False) -> str:
@@ -146,6 +148,8 @@ class Finish(msgspec.Struct, omit_defaults=True):
     hidden_states: list[list[float]] = []
     spec_accepted_tokens: int = 0
     spec_draft_tokens: int = 0
+    # Cached prompt tokens by where they were found, if the scheduler says.
+    cache_sources: dict[str, int] | None = None
 
 
 class Detail(msgspec.Struct, omit_defaults=True):
@@ -157,6 +161,7 @@ class Detail(msgspec.Struct, omit_defaults=True):
     input_logprobs: Logprobs | None = None
     output_logprobs: Logprobs | None = None
     finish: Finish | None = None
+    dp_rank: int | None = None
 
     @classmethod
     def of_error(cls, error: RequestError) -> "Detail":

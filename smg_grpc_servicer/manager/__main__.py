@@ -46,10 +46,10 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
     # Output that a failed callback dropped would leave streams waiting on a healthy server.
     loop.set_exception_handler(end)
-    orders: dict[object, Callable[[], None]] = {Warmed: engine.freeze_heaps, Stop: engine.shut_down}
-    link = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
-    supervisor = await connect(instance.supervisor_socket, link)
+    supervisor = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
     manager = RequestManager(engine, instance.settings, supervisor.send)
+    orders: dict[object, Callable[[], None]] = {Warmed: manager.on_warmed, Stop: engine.shut_down}
+    await connect(instance.supervisor_socket, supervisor)
     engine.start(manager)
     await manager.restore(wait_for_turn(instance))
     await listen(instance.manager_socket, manager.accept)

@@ -9,25 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from smg_grpc_servicer.errors import RequestError
-from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.calls import Control, Result
+from smg_grpc_servicer.ipc.work import CALL_PREFIX
 from smg_grpc_servicer.manager.engine import Engine
 from smg_grpc_servicer.manager.ranks import Ranks
 
 T = TypeVar("T")
 
-# Seconds for which a call may block a rank.
-_BUDGETS: dict[type[Control], float] = {
-    calls.FlushCache: 60.0,
-    calls.LoadAdapter: 300.0,
-    calls.UnloadAdapter: 300.0,
-    calls.StartProfile: 600.0,
-    calls.StopProfile: 600.0,
-}
-
 
 @dataclass
 class _Gathering:
+    expected: int
     replies: list[Result] = field(default_factory=list)
     complete: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -44,7 +36,7 @@ class ControlCalls:
         self._newest_call_id = ""
 
     def budget(self, operation: Control) -> float:
-        return min(_BUDGETS[type(operation)], self._longest_budget)
+        return min(operation.budget, self._longest_budget)
 
     async def run(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
         """Run `steps` in their turn, unless the caller's patience ends before that comes."""
@@ -67,8 +59,9 @@ class ControlCalls:
 
     async def gather(self, operation: Control) -> list[Result]:
         """Every rank's reply. Call it from the `steps` of `run`."""
-        call_id = f"control-{next(self._call_numbers)}"
-        gathering = self._gatherings[call_id] = _Gathering()
+        call_id = f"{CALL_PREFIX}{next(self._call_numbers)}"
+        stages = self._engine.facts.pipeline_stages if operation.every_stage_replies else 1
+        gathering = self._gatherings[call_id] = _Gathering(len(self._ranks.trackers) * stages)
         self._newest_call_id = call_id
         now = time.monotonic()
         # So that the next sample is one from after the call.
@@ -97,12 +90,11 @@ class ControlCalls:
     def on_reply(self, call_id: str | None, reply: Result) -> None:
         if gathering := self._gatherings.get(call_id):
             gathering.replies.append(reply)
-            if len(gathering.replies) == len(self._ranks.trackers):
+            if len(gathering.replies) == gathering.expected:
                 gathering.complete.set()
 
     def _longest_wait(self, operation: Control) -> float:
-        waits_for_idle = operation.timeout if isinstance(operation, calls.FlushCache) else 0
-        return self.budget(operation) + waits_for_idle
+        return operation.longest_wait(self.budget(operation))
 
     @contextlib.asynccontextmanager
     async def _patience(self, operation: Control) -> AsyncIterator[None]:

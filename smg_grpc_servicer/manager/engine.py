@@ -62,6 +62,9 @@ class Engine(Protocol):
     def control(self, call_id: str, operation: Control) -> None:
         """Every rank replies once."""
 
+    def check(self, operation: Control) -> None:
+        """Raises RequestError if it must not reach a scheduler. It may read files."""
+
     def read_loads(self) -> list[Load | None]:
         """Each rank's newest sample. Never blocks."""
 

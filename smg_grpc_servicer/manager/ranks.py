@@ -18,6 +18,15 @@ class Ranks:
         self._engine = engine
         self.trackers = [RankTracker(rank, stall_timeout, now) for rank in range(count)]
         self._probe_numbers = itertools.count()
+        self.sends_probes = True
+
+    @property
+    def has_probes_out(self) -> bool:
+        return any(tracker.evidence.probe_sent_at is not None for tracker in self.trackers)
+
+    def allow_pause(self, is_allowed: bool) -> None:
+        for tracker in self.trackers:
+            tracker.may_pause = is_allowed
 
     def tracker(self, dp_rank: int | None) -> RankTracker | None:
         """None where the output names no rank and there are several."""
@@ -28,7 +37,7 @@ class Ranks:
     def step(self, now: float) -> None:
         self.read_loads(now)
         for rank, tracker in enumerate(self.trackers):
-            if tracker.probe_is_due(now):
+            if self.sends_probes and tracker.probe_is_due(now):
                 probe_id = f"{PROBE_PREFIX}_{rank:04d}_{next(self._probe_numbers):016x}"
                 tracker.probe_sent(now)
                 self._engine.probe(probe_id, rank)

@@ -10,6 +10,7 @@ from smg_grpc_servicer.errors import RequestError, one_line, unreturnable
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows, scheduler_id
 from smg_grpc_servicer.manager.engine import Engine, EngineRow
+from smg_grpc_servicer.manager.gate import Gate, has_begun
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.shm.names import SHM_DIR
 
@@ -42,34 +43,52 @@ class _Hold:
 
 
 class RequestTable:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, most_paused: int = 0) -> None:
         self._engine = engine
         self._routes: dict[str, _Route] = {}
         self._by_caller_id: dict[str, set[str]] = {}
         self._holds: dict[str, _Hold] = {}
         self._adapter_users: Counter[str] = Counter()
         self._adapter_released = asyncio.Event()
+        self.gate = Gate(most_paused)
 
     def __len__(self) -> int:
         return len(self._routes)
 
+    @property
+    def in_schedulers(self) -> int:
+        return len(self._routes) - len(self.gate.waiting)
+
+    def begun(self) -> list[str]:
+        """The ids of those that a scheduler has, or that one had before a restart."""
+        waiting = self.gate.waiting
+        return [rid for rid in self._routes if rid not in waiting or has_begun(waiting[rid][0])]
+
     def submit(self, client: Client, work: Generate | Embed) -> None:
-        for sample in range(work.samples):
-            if _has_finished(work, sample):
-                remove_segments(work.images.segments_of(sample) if work.images else ())
-                continue
-            rid = scheduler_id(client.serial, work.key + sample, is_warmup=work.is_warmup)
+        sample = 0
+        try:
+            waits = self.gate.holds(work)
+            for sample in range(work.samples):
+                if _has_finished(work, sample):
+                    remove_segments(work.images.segments_of(sample) if work.images else ())
+                    continue
+                rid = scheduler_id(client.serial, work.key + sample, is_warmup=work.is_warmup)
+                if waits:
+                    self.gate.waiting[rid] = (work, sample)
+                else:
+                    self._hand_over(rid, work, sample)
+                self._add(rid, client, work, sample)
+        except RequestError as error:
+            self.refuse(client, work, error, sample)
+
+    def open_gate(self) -> None:
+        self.gate.is_closed = False
+        for rid, (work, sample) in list(self.gate.waiting.items()):
             try:
-                self._engine.submit(rid, work, sample)
+                self._hand_over(rid, work, sample)
+                del self.gate.waiting[rid]
             except RequestError as error:
-                self.refuse(client, work, error, sample)
-                return
-            except Exception as error:
-                # A request that trips SGLang's own code must not end everyone else's.
-                logger.exception("could not hand a request to the engine")
-                self.refuse(client, work, RequestError("INTERNAL", one_line(error)), sample)
-                return
-            self._add(rid, client, work, sample)
+                self.end([rid], Detail.of_error(error))
 
     def refuse(
         self, client: Client, work: Generate | Embed, error: RequestError, sample: int = 0
@@ -81,7 +100,9 @@ class RequestTable:
         live = next(each for each in range(sample, work.samples) if not _has_finished(work, each))
         client.link.send(Rows([(work.key + live, [], Detail.of_error(error))]))
 
-    def deliver(self, rows: list[EngineRow]) -> list[tuple[str, Finish]]:
+    def deliver(
+        self, rows: list[EngineRow], dp_rank: int | None = None
+    ) -> list[tuple[str, Finish]]:
         """Send each worker its rows in one frame. Return the endings that have no owner."""
         routes = self._routes
         frames: dict[Client, list[Row]] = {}
@@ -93,7 +114,10 @@ class RequestTable:
                 if frame is None:
                     frame = frames[route.client] = []
                 frame.append((route.key, tokens, detail))
-            if detail is not None and detail.finish is not None:
+            if detail is None:
+                continue
+            detail.dp_rank = dp_rank
+            if detail.finish is not None:
                 self._release_hold(rid)
                 if route is None:
                     unowned.append((rid, detail.finish))
@@ -114,10 +138,16 @@ class RequestTable:
     def abort_caller_id(self, caller_id: str) -> int:
         """End every request with exactly this id, now, even if its scheduler is frozen."""
         rids = list(self._by_caller_id.get(caller_id, ()))
+        self.end(rids, Detail(finish=Finish("abort")))
+        return len(rids)
+
+    def end(self, rids: list[str], detail: Detail) -> None:
         for rid in rids:
             route = self._abort(rid)
-            route.client.link.send(Rows([(route.key, [], Detail(finish=Finish("abort")))]))
-        return len(rids)
+            route.client.link.send(Rows([(route.key, [], detail)]))
+
+    def fail_all(self, error: RequestError) -> None:
+        self.end(list(self._routes), Detail.of_error(error))
 
     def drop_client(self, client: Client) -> None:
         self.cancel(client, list(client.rids))
@@ -130,6 +160,16 @@ class RequestTable:
         while self._adapter_users[lora_id]:
             self._adapter_released.clear()
             await self._adapter_released.wait()
+
+    def _hand_over(self, rid: str, work: Generate | Embed, sample: int) -> None:
+        try:
+            self._engine.submit(rid, work, sample)
+        except RequestError:
+            raise
+        except Exception as error:
+            # A request that trips SGLang's own code must not end everyone else's.
+            logger.exception("could not hand a request to the engine")
+            raise RequestError("INTERNAL", one_line(error)) from error
 
     def _send_apart(self, client: Client, rows: list[Row]) -> None:
         """So that a row that cannot be encoded fails its own request only."""
@@ -151,7 +191,10 @@ class RequestTable:
             self._adapter_users[work.lora_id] += 1
 
     def _abort(self, rid: str) -> _Route:
-        self._engine.abort(rid)
+        if self.gate.waiting.pop(rid, None):
+            self._release_hold(rid)
+        else:
+            self._engine.abort(rid)
         return self._remove(rid)
 
     def _remove(self, rid: str) -> _Route:

@@ -22,8 +22,12 @@ class GetShmNamespaceRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class GetHistoryRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +39,12 @@ class ServerStatus(_message.Message):
     HEALTH_PORT_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     RECOVERY_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_REQUEST_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CORDONED_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADMIN_SOCKET_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -46,7 +56,35 @@ class ServerStatus(_message.Message):
     health_port: int
     metrics_port: int
     recovery: RecoveryStatus
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ...) -> None: ...
+    requests_in_flight: int
+    oldest_request_age_seconds: float
+    cordoned: bool
+    paused: str
+    weight_version: str
+    admin_socket: str
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("time_seconds", "kind", "summary", "reason", "duration_seconds", "ongoing")
+    TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ONGOING_FIELD_NUMBER: _ClassVar[int]
+    time_seconds: float
+    kind: str
+    summary: str
+    reason: str
+    duration_seconds: float
+    ongoing: bool
+    def __init__(self, time_seconds: _Optional[float] = ..., kind: _Optional[str] = ..., summary: _Optional[str] = ..., reason: _Optional[str] = ..., duration_seconds: _Optional[float] = ..., ongoing: _Optional[bool] = ...) -> None: ...
 
 class RecoveryStatus(_message.Message):
     __slots__ = ("restarts", "restarts_allowed", "restarts_left", "last_cause", "standby", "requests_held", "requests_quarantined")

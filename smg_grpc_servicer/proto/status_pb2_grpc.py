@@ -56,6 +56,11 @@ class StatusStub:
                 request_serializer=smg_dot_servicer_dot_v1_dot_status__pb2.GetShmNamespaceRequest.SerializeToString,
                 response_deserializer=smg_dot_servicer_dot_v1_dot_status__pb2.ShmNamespace.FromString,
                 _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/smg.servicer.v1.Status/GetHistory',
+                request_serializer=smg_dot_servicer_dot_v1_dot_status__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=smg_dot_servicer_dot_v1_dot_status__pb2.History.FromString,
+                _registered_method=True)
 
 
 class StatusServicer:
@@ -88,6 +93,12 @@ class StatusServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatusServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +121,11 @@ def add_StatusServicer_to_server(servicer, server):
                     servicer.GetShmNamespace,
                     request_deserializer=smg_dot_servicer_dot_v1_dot_status__pb2.GetShmNamespaceRequest.FromString,
                     response_serializer=smg_dot_servicer_dot_v1_dot_status__pb2.ShmNamespace.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=smg_dot_servicer_dot_v1_dot_status__pb2.GetHistoryRequest.FromString,
+                    response_serializer=smg_dot_servicer_dot_v1_dot_status__pb2.History.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +238,33 @@ class Status:
             '/smg.servicer.v1.Status/GetShmNamespace',
             smg_dot_servicer_dot_v1_dot_status__pb2.GetShmNamespaceRequest.SerializeToString,
             smg_dot_servicer_dot_v1_dot_status__pb2.ShmNamespace.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/smg.servicer.v1.Status/GetHistory',
+            smg_dot_servicer_dot_v1_dot_status__pb2.GetHistoryRequest.SerializeToString,
+            smg_dot_servicer_dot_v1_dot_status__pb2.History.FromString,
             options,
             channel_credentials,
             insecure,

@@ -164,6 +164,7 @@ class Holder:
                 if on_trial:
                     # So that we see each token that it gets past.
                     work.stream, work.sampling["stream_interval"] = True, 1
+            stream.earlier_ids += (self._streams.scheduler_ids(stream)[0],)
             try:
                 await self._inference.send_again(stream, work)
             except RequestError as error:

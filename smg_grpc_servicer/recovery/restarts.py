@@ -13,16 +13,17 @@ from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.health.verdicts import restarting
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Blame, Bulletin, EngineLost, Release
+from smg_grpc_servicer.observability.history import History
 from smg_grpc_servicer.proto.status_pb2 import RecoveryStatus
 from smg_grpc_servicer.recovery import policy
 from smg_grpc_servicer.recovery.batch_record import read_batches
 from smg_grpc_servicer.recovery.engines import Engines
 from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.waiting import wait_for
 
 logger = logging.getLogger(__name__)
 
 Kind = Literal["crash", "hang", "operator"]
-_POLL = 0.01
 
 
 @dataclass
@@ -48,8 +49,10 @@ class Restarts:
         engines: Engines,
         pool: WorkerPool,
         lifecycle: Lifecycle,
+        history: History,
         fail: Callable[[str], None],
     ) -> None:
+        self._history = history
         self._instance = instance
         self._settings = instance.settings
         self._engines = engines
@@ -98,6 +101,9 @@ class Restarts:
     def on_blame(self, blame: Blame) -> None:
         self._quarantine.add(blame.fingerprint, time.monotonic())
         self.quarantined += 1
+        self._history.add(
+            "quarantine", f"request {quoted(blame.caller_id[:200])}", "it ends the engine"
+        )
         logger.error(
             "request %s ended the engine while it ran alone; the same request is refused for %g s",
             *(quoted(blame.caller_id), policy.QUARANTINE_SECONDS),
@@ -176,9 +182,9 @@ class Restarts:
             return
         self.counts[incident.kind] += 1
         self._last_cause = incident.cause
+        self._history.add("restart", f"engine restart ({incident.kind})", incident.cause)
         logger.warning("restarting the engine: %s", incident.cause)
-        while not self._engines.is_gone(group):  # noqa: ASYNC110 - a group's end has no event
-            await asyncio.sleep(_POLL)
+        await wait_for(lambda: self._engines.is_gone(group))
         try:
             self._engines.remove_files()
             self._engines.start()

@@ -36,6 +36,8 @@ _OPTIONS = (
 )
 # The status travels in HTTP/2 trailers, which clients limit to a few KiB.
 _LONGEST_DETAILS = 1000
+# The second is how a write fails.
+_CLIENT_HAS_GONE = (asyncio.CancelledError, grpc.aio.InternalError)
 
 
 def build_server(
@@ -43,11 +45,14 @@ def build_server(
     options: Sequence[tuple[str, int]],
     count: Callable[[Any], CountCall | None] = lambda service: None,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    stand_in: Callable[[str], Any] = lambda path: None,
 ) -> grpc.aio.Server:
+    """`stand_in` may give the handler that takes a method's place."""
     server = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=interceptors)
     for service in services:
         handlers = {
-            method.name: _handler(method, service, count(service))
+            method.name: stand_in(f"/{service.DESCRIPTOR.full_name}/{method.name}")
+            or _handler(method, service, count(service))
             for method in service.DESCRIPTOR.methods
             # gRPC answers UNIMPLEMENTED for what a newer proto has added.
             if hasattr(service, method.name)
@@ -71,9 +76,8 @@ def _handler(
             # No name holds the request, so that the service can let go of it.
             response = await answer(await _read(context, method.input_type, parsed_bytes), context)
             return None if response is None else response.SerializeToString()
-        except (asyncio.CancelledError, grpc.aio.InternalError):
-            # The second is how a write fails when the client has gone.
-            code = "DEADLINE_EXCEEDED" if _is_past_deadline(context) else "CANCELLED"
+        except _CLIENT_HAS_GONE as error:
+            code = status_of(error, context)
             raise asyncio.CancelledError from None
         except RequestError as error:
             code, details, trailers = error.code, error.message, error.trailers
@@ -103,7 +107,9 @@ async def _read(context: Context, kind: Any, parsed_bytes: Callable[[], int]) ->
         raise invalid(f"the request is not a valid {kind.name}") from None
 
 
-def _is_past_deadline(context: Context) -> bool:
+def status_of(error: BaseException, context: Context) -> str:
+    if not isinstance(error, _CLIENT_HAS_GONE):
+        return error.code if isinstance(error, RequestError) else "INTERNAL"
     remaining = context.time_remaining()
     # The client's own timer usually fires first, and its cancellation arrives just early.
-    return remaining is not None and remaining < 0.05
+    return "DEADLINE_EXCEEDED" if remaining is not None and remaining < 0.05 else "CANCELLED"

@@ -1,10 +1,11 @@
 """smg.servicer.v1.Status."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
+from smg_grpc_servicer.ipc.calls import ReadHistory, Result
 from smg_grpc_servicer.proto import status_pb2
-from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace, WarmupStatus
+from smg_grpc_servicer.proto.status_pb2 import History, ServerStatus, ShmNamespace, WarmupStatus
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context
 
@@ -15,7 +16,13 @@ _BETWEEN_WATCHERS = 0.002
 class StatusService:
     DESCRIPTOR = status_pb2.DESCRIPTOR.services_by_name["Status"]
 
-    def __init__(self, board: Board, describe_shm: Callable[[], ShmNamespace]) -> None:
+    def __init__(
+        self,
+        board: Board,
+        describe_shm: Callable[[], ShmNamespace],
+        ask_supervisor: Callable[[ReadHistory], Awaitable[Result]] | None = None,
+    ) -> None:
+        self._ask_supervisor = ask_supervisor
         self._board = board
         self._turn = asyncio.Lock()
         self._describe_shm = describe_shm
@@ -36,3 +43,8 @@ class StatusService:
 
     async def GetShmNamespace(self, request: object, context: Context) -> ShmNamespace:
         return self._describe_shm()
+
+    async def GetHistory(self, request: object, context: Context) -> History:
+        if self._ask_supervisor is None:
+            return History()
+        return History.FromString((await self._ask_supervisor(ReadHistory())).history)

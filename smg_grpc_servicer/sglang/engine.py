@@ -7,13 +7,14 @@ from typing import Any
 import zmq
 
 from smg_grpc_servicer.health.evidence import Load
-from smg_grpc_servicer.ipc.calls import Adapter, Control
+from smg_grpc_servicer.ipc.calls import Adapter, Control, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.manager.engine import EngineEvents
 from smg_grpc_servicer.manager.zmq_reader import read_forever
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang import controls, versions
+from smg_grpc_servicer.sglang.checkpoints import check_checkpoint
 from smg_grpc_servicer.sglang.inputs import Inputs
 from smg_grpc_servicer.sglang.kv_events import KvSubscriber
 from smg_grpc_servicer.sglang.loads import LoadReader
@@ -106,7 +107,13 @@ class SglangEngine:
         self._send_request(self._inputs.probe(rid, dp_rank))
 
     def control(self, call_id: str, operation: Control) -> None:
-        self._send(self._inputs.control(call_id, operation))
+        for message in controls.messages(self._sgl, self.facts, call_id, operation):
+            self._send(message)
+
+    def check(self, operation: Control) -> None:
+        controls.check(operation, self.facts)
+        if isinstance(operation, UpdateWeights):
+            check_checkpoint(operation, self._model.args.load_format, self._model.shape)
 
     def read_loads(self) -> list[Load | None]:
         return self._loads.read()

@@ -19,6 +19,7 @@ ACTED_ON = (
     *("limit_mm_data_per_request", "max_host_loras", "max_loaded_loras", "gc_threshold"),
     *("tokenizer_worker_num", "smg_http_sidecar_port", "grpc_mode", "smg_grpc_mode"),
     *("preferred_sampling_params", "served_model_name", "enable_nccl_nvls"),
+    *("bucket_e2e_request_latency", "bucket_inter_token_latency", "bucket_time_to_first_token"),
 )
 
 _NEEDS_ITS_SERVER = "needs SGLang's own server"
@@ -66,11 +67,10 @@ WITHOUT_EFFECT = {
         *("checkpoint_prepare_on_startup", "delete_ckpt_after_loading"),
         "debug_tensor_dump_input_file",
     ),
-    "SGLang's request log and front-end metrics do not exist here": (
-        *("log_requests", "log_requests_format", "log_requests_level", "log_requests_target"),
+    "the request log goes to standard error": ("log_requests_target",),
+    "SGLang's request dumps and these of its front-end metrics do not exist here": (
         *("crash_dump_folder", "export_metrics_to_file", "export_metrics_to_file_dir"),
-        *("bucket_e2e_request_latency", "bucket_inter_token_latency"),
-        *("bucket_time_to_first_token", "generation_tokens_buckets", "prompt_tokens_buckets"),
+        *("generation_tokens_buckets", "prompt_tokens_buckets"),
         *("tokenizer_metrics_allowed_custom_labels", "tokenizer_metrics_custom_labels_header"),
         "gc_warning_threshold_secs",
     ),

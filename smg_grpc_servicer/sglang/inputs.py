@@ -1,17 +1,14 @@
 """Our requests and control calls, as SGLang's messages."""
 
 import itertools
-import os
-import time
 from array import array
 from typing import Any
-
-import msgspec
 
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.sglang import controls
 from smg_grpc_servicer.sglang.patches.continuations import as_return_address
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
@@ -75,31 +72,8 @@ class Inputs:
         return request
 
     def control(self, call_id: str, operation: calls.Control) -> Any:
-        sgl = self._sgl
-        match operation:
-            case calls.FlushCache():
-                message = sgl.FlushCacheReqInput(timeout_s=operation.timeout)
-            case calls.StartProfile():
-                if self._facts.device == "cpu" and set(operation.activities or ()) - {"CPU"}:
-                    raise invalid("activities can only be CPU on this server")
-                options = msgspec.structs.asdict(operation)
-                for name in ("with_stack", "record_shapes"):
-                    allowed = os.environ.get(f"SGLANG_PROFILE_{name.upper()}", "true")
-                    options[name] = options[name] is not False and allowed.lower() in ("1", "true")
-                message = sgl.ProfileReq(
-                    req_type=sgl.ProfileReqType.START_PROFILE,
-                    profile_id=str(time.time()),
-                    **options,
-                )
-            case calls.StopProfile():
-                message = sgl.ProfileReq(req_type=sgl.ProfileReqType.STOP_PROFILE)
-            case calls.LoadAdapter():
-                message = sgl.LoadLoRAAdapterReqInput(**msgspec.structs.asdict(operation.adapter))
-            case calls.UnloadAdapter():
-                message = sgl.UnloadLoRAAdapterReqInput(**msgspec.structs.asdict(operation))
-        # Replies echo it.
-        message.http_worker_ipc = call_id
-        return message
+        """The message to which the schedulers reply."""
+        return controls.messages(self._sgl, self._facts, call_id, operation)[-1]
 
     def _pinned_rank(self, work: Generate | Embed) -> int | None:
         # The decode server would look for the KV cache on the room's rank.

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
+from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.checkpoints import shape_of
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import family_of
@@ -40,6 +41,7 @@ class Model:
         self._vision: Vision | None = None
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
+        self.shape = shape_of(self._local_folder(self.args.model_path))
         self.tokenizer: Any = None
         self.position_processor: Any = None
         self._text_only_reason = ""
@@ -91,6 +93,8 @@ class Model:
             sglang_version=self._version,
             device=args.device,
             dp_size=known["dp_size"],
+            pipeline_stages=args.pp_size,
+            nodes=args.nnodes,
             is_generation=config.is_generation,
             vocab_size=known["vocab_size"],
             context_length=config.context_len,
@@ -116,7 +120,8 @@ class Model:
             has_lora=bool(args.enable_lora),
             max_adapters=versions.max_adapters(args),
             traces=args.enable_trace,
-            tokenizer_dir=self._tokenizer_dir(),
+            tokenizer_dir=self._local_folder(args.tokenizer_path),
+            series=self._series_layout(),
             model_info=self._model_info(),
             server_args=self._reported_args() | known,
         )
@@ -214,10 +219,22 @@ class Model:
                 return token
         return -1
 
-    def _tokenizer_dir(self) -> str | None:
+    def _series_layout(self) -> SeriesLayout:
+        args, mode = self.args, self.args.disaggregation_mode
+        labels = {
+            "model_name": _without_url_secrets(args.served_model_name),
+            "engine_type": "unified" if mode == "null" else mode,
+        }
+        return SeriesLayout(
+            labels | (args.extra_metric_labels or {}),
+            args.bucket_time_to_first_token,
+            args.bucket_inter_token_latency,
+            args.bucket_e2e_request_latency,
+        )
+
+    def _local_folder(self, path: str) -> str | None:
         from huggingface_hub import try_to_load_from_cache
 
-        path = self.args.tokenizer_path
         if os.path.exists(path):
             return str(os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path)))
         if "://" in path:

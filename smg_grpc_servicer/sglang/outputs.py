@@ -8,10 +8,9 @@ from itertools import compress
 from typing import Any
 
 from smg_grpc_servicer.errors import Code, RequestError, encodable, unreturnable
-from smg_grpc_servicer.ipc.calls import Result
 from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
 from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
-from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang import controls, versions
 from smg_grpc_servicer.sglang.versions import Sglang
 
 logger = logging.getLogger(__name__)
@@ -43,9 +42,6 @@ class Outputs:
             sgl.BatchEmbeddingOutput: self._on_embeddings,
             sgl.HealthCheckOutput: self._on_health_signal,
             sgl.AbortReq: self._on_abort_notice,
-            sgl.FlushCacheReqOutput: self._on_reply,
-            sgl.ProfileReqOutput: self._on_reply,
-            sgl.LoRAUpdateOutput: self._on_reply,
             # The data-parallel controller learns of inactive ranks through the front end.
             sgl.ActiveRanksOutput: send_back,
         }
@@ -53,17 +49,13 @@ class Outputs:
     def dispatch(self, message: Any) -> None:
         if handler := self._handlers.get(type(message)):
             handler(message)
+        elif (call_id := getattr(message, "http_worker_ipc", None)) is not None:
+            self._events.on_control_reply(call_id, controls.result_of(message))
         else:
             logger.debug("no use for %s", type(message).__name__)
 
     def _on_health_signal(self, signal: Any) -> None:
         self._events.on_health_signal(signal.rid, signal.http_worker_ipc)
-
-    def _on_reply(self, reply: Any) -> None:
-        message = getattr(reply, "message", None) or getattr(reply, "error_message", None) or ""
-        self._events.on_control_reply(
-            reply.http_worker_ipc, Result(reply.success, encodable(message))
-        )
 
     def _on_abort_notice(self, notice: Any) -> None:
         reason = notice.finished_reason or {"type": "abort", "message": notice.abort_message}
@@ -127,6 +119,8 @@ class Outputs:
         if reason := batch.finished_reasons[row]:
             finish = detail.finish = _finish(reason)
             finish.hidden_states = _vectors(_cell(batch.output_hidden_states, row) or [])
+            if detail.cached_tokens:
+                finish.cache_sources = versions.cache_sources(batch, row)
             finish.spec_accepted_tokens = _cell(batch.spec_num_correct_drafts, row) or 0
             steps = _cell(batch.spec_verify_ct, row) or 0
             finish.spec_draft_tokens = steps * self._drafts_per_step

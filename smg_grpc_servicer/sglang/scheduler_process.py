@@ -24,6 +24,7 @@ from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
+from smg_grpc_servicer.sglang.patches.weight_updates import answer_for_all
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
 # xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
@@ -54,7 +55,8 @@ class SchedulerMain:
         os.environ["TMPDIR"] = tempfile.tempdir = self.temp_dir
         sgl = import_sglang()
         try:
-            patch_scheduler(sgl, self.instance, sgl.resolving_view(server_args), dp_rank or 0)
+            args = sgl.resolving_view(server_args)
+            patch_scheduler(sgl, self.instance, args, dp_rank or 0, port_args.tokenizer_ipc_name)
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return
@@ -66,7 +68,9 @@ class SchedulerMain:
         sgl.run_scheduler_process(server_args, port_args, gpu_id, tp_rank, pp_rank, dp_rank, *rest)
 
 
-def patch_scheduler(sgl: Sglang, instance: Instance, args: Any, dp_rank: int = 0) -> None:
+def patch_scheduler(
+    sgl: Sglang, instance: Instance, args: Any, dp_rank: int = 0, reply_address: str = ""
+) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
     replace(sgl.stale_shm_cleanup, "_SGL_SHM_PREFIX", f"sgl_shm_{instance.id}")
@@ -76,6 +80,7 @@ def patch_scheduler(sgl: Sglang, instance: Instance, args: Any, dp_rank: int = 0
     merge_aborts(sgl)
     keep_every_chunks_states(sgl)
     survive_unwritable_profiles(sgl)
+    answer_for_all(sgl, reply_address)
     if instance.settings.engine_restarts:
         accept_continuations(sgl)
         record_batches(sgl, BatchRecord(instance.engine_dir, dp_rank), args.pp_size)

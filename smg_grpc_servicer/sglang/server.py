@@ -30,7 +30,7 @@ async def serve_grpc(
         if value and flag.secret:
             # A command line is readable by every user of the machine.
             os.environ[environment_variable(flag)] = value
-        elif value:
+        elif value and (flag.name != "log_requests_level" or _was_typed(flag.option)):
             argv += [flag.option] if value is True else [f"{flag.option}={value}"]
     if args.tokenizer_worker_num > 1:
         argv.append(f"--workers={args.tokenizer_worker_num}")
@@ -41,6 +41,11 @@ async def serve_grpc(
         parsed.flush()
         os.set_inheritable(parsed.fileno(), True)
         _become_supervisor([*argv, f"{PARSED_ARGS_FLAG.option}={parsed.fileno()}"])
+
+
+def _was_typed(option: str) -> bool:
+    """SGLang's default level would log prompts that nobody has asked for."""
+    return any(word.partition("=")[0] == option for word in sys.argv)
 
 
 def serve_backend() -> Any:

@@ -31,6 +31,8 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
         *("LoadLoRAAdapterReqInput", "ProfileReq", "ProfileReqOutput", "ProfileReqType"),
         *("ShutdownReq", "TokenizedEmbeddingReqInput", "TokenizedGenerateReqInput"),
         *("FreezeGCReq", "UnloadLoRAAdapterReqInput", "sock_recv", "sock_send"),
+        *("ConfigureLoggingReq", "ContinueGenerationReqInput", "PauseGenerationReqInput"),
+        *("UpdateWeightFromDiskReqInput", "UpdateWeightFromDiskReqOutput"),
     ),
     ("managers.load_snapshot",): (
         *("SLOT_LEN_STRUCT", "create_load_snapshot_reader", "shm_path_for"),
@@ -47,6 +49,7 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("managers.scheduler_components.profiler_manager",): ("SchedulerProfilerManager",),
     ("managers.scheduler_components.load_inquirer",): ("SchedulerLoadInquirer",),
     ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
+    ("managers.scheduler_components.weight_updater",): ("SchedulerWeightUpdaterManager",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
     ("model_loader.utils",): ("get_model_architecture",),
     ("multimodal.transport",): ("determine_tensor_transport_mode",),
@@ -61,8 +64,11 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("utils.network",): ("get_zmq_socket",),
     ("utils.watchdog",): ("WatchdogRaw",),
 }
-# Modules whose globals we patch, under the last part of their names.
-_MODULES = ("entrypoints.engine", "managers.load_snapshot", "utils.stale_shm_cleanup")
+# Modules that we use whole or whose globals we patch, under the last part of their names.
+_MODULES = (
+    *("entrypoints.engine", "managers.io_struct"),
+    *("managers.load_snapshot", "utils.stale_shm_cleanup"),
+)
 _METHODS = (("Engine", "_launch_scheduler_processes"),)
 
 # The names above, as attributes.
@@ -137,6 +143,15 @@ def replays_penalties() -> bool:
     return not installed_version().startswith("0.")
 
 
+def pauses_pipelines() -> bool:
+    return not installed_version().startswith("0.")
+
+
+def is_paused(scheduler: Any) -> bool:
+    state = getattr(scheduler, "pause_state", None)
+    return bool(scheduler._engine_paused if state is None else state.paused)
+
+
 def chunks_need_the_cache() -> bool:
     """0.5.21 repeats a chunk for ever if its request stays out of the prefix cache."""
     return installed_version() == "0.5.21"
@@ -201,6 +216,15 @@ def prompt_counts(batch: Any, row: int) -> tuple[int | None, int]:
         return batch.prompt_tokens[row], batch.cached_tokens[row]
     stats = batch.request_stats[row] if batch.request_stats else None
     return (None, 0) if stats is None else (stats.prompt_tokens, stats.cached_tokens)
+
+
+def cache_sources(batch: Any, row: int) -> dict[str, int] | None:
+    if hasattr(batch, "request_stats"):
+        stats = batch.request_stats[row] if batch.request_stats else None
+        details = stats and stats.cached_tokens_details
+    else:
+        details = batch.cached_tokens_details and batch.cached_tokens_details[row]
+    return {key: n for key, n in details.items() if isinstance(n, int)} if details else None
 
 
 def embedding(batch: Any, row: int) -> Any:

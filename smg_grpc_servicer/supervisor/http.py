@@ -1,4 +1,4 @@
-"""The metrics port: /metrics, and SGLang's two profile routes. It runs in threads of its own."""
+"""The metrics port: /metrics, and the admin and profile routes. It runs in threads of its own."""
 
 import asyncio
 import socket
@@ -6,18 +6,19 @@ import socketserver
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeVar
 
 import msgspec
 from prometheus_client.core import Metric
-from prometheus_client.exposition import generate_latest
+from prometheus_client.exposition import MetricsHandler
 from prometheus_client.registry import Collector
 
+from smg_grpc_servicer.control.catalog import CATALOG, Entry
+from smg_grpc_servicer.control.service import Perform
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.calls import Result, StartProfile, StopProfile
-from smg_grpc_servicer.ipc.manager_client import ManagerClient
+from smg_grpc_servicer.ipc.calls import AdminOperation, Result, StartProfile, StopProfile
+from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.auth import authorize
 from smg_grpc_servicer.supervisor.doorman import Doorman
@@ -25,12 +26,14 @@ from smg_grpc_servicer.supervisor.metrics import engine_metrics
 
 T = TypeVar("T")
 
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ROUTES = {entry.route: entry for entry in CATALOG}
+_PROFILE_ROUTES = ("/start_profile", "/stop_profile")
 _LARGEST_BODY = 1 << 16
 # Each has a thread.
 _MOST_CLIENTS = 64
 _STATUSES = {
     "INVALID_ARGUMENT": HTTPStatus.BAD_REQUEST,
+    "FAILED_PRECONDITION": HTTPStatus.BAD_REQUEST,
     "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
     "PERMISSION_DENIED": HTTPStatus.FORBIDDEN,
     "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
@@ -43,7 +46,13 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
     address_family = socket.AF_UNIX
     request_queue_size = 128
 
-    def __init__(self, instance: Instance, own_metrics: Callable[[], list[Metric]]) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        own_metrics: Callable[[], list[Metric]],
+        perform: Perform | None = None,
+    ) -> None:
+        self._perform = perform
         self.instance = instance
         self._own_metrics = own_metrics
         self._loop = asyncio.get_running_loop()
@@ -59,25 +68,22 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
         return [*self._run(on_the_loop()), *engine_metrics(self.instance.engine_metrics_dir)]
 
     def profile(self, operation: StartProfile | StopProfile) -> Result:
-        async def call() -> Result:
-            manager = ManagerClient()
-            try:
-                await manager.connect(self.instance.manager_socket)
-                return await manager.call(operation)
-            except OSError:
-                raise RequestError("UNAVAILABLE", "the engine is not running") from None
-            finally:
-                manager.close()
-
         if self.instance.settings.is_follower:
             raise invalid("profile through node 0")
+        return self._run(call_once(self.instance.manager_socket, operation))
+
+    def admin(self, operation: AdminOperation) -> Result:
+        async def call() -> Result:
+            assert self._perform is not None
+            return await self._perform(operation)
+
         return self._run(call())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(MetricsHandler):
     server: MetricsServer
     # For a client that connects and then says nothing.
     timeout = 10
@@ -90,19 +96,42 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self.path.partition("?")[0] == "/metrics":
-            self._reply(HTTPStatus.OK, generate_latest(self.server), _METRICS_TYPE)
+            # Without the query, which asks the library for a filter that our collector lacks.
+            self.path, self.registry = "/metrics", self.server
+            super().do_GET()
         else:
             self._reply(HTTPStatus.NOT_FOUND, b"Try /metrics.\n")
 
     def do_POST(self) -> None:
-        if self.path not in ("/start_profile", "/stop_profile"):
-            self._reply(HTTPStatus.NOT_FOUND, b"Try /start_profile or /stop_profile.\n")
-            return
+        path = self.path.partition("?")[0]
+        if path in _ROUTES:
+            self._admin(_ROUTES[path])
+        elif path in _PROFILE_ROUTES:
+            self._profile(starts=path == "/start_profile")
+        else:
+            routes = ", ".join((*_ROUTES, *_PROFILE_ROUTES))
+            self._reply(HTTPStatus.NOT_FOUND, f"Try one of {routes}.\n".encode())
+
+    def _admin(self, entry: Entry) -> None:
+        try:
+            body, authorization = self._body(), self.headers.get("Authorization", "")
+            settings = self.server.instance.settings
+            authorize(settings, authorization, is_control=True, is_private=True)
+            operation = entry.parse({**entry.route_defaults, **_given_fields(body)})
+            status, message = HTTPStatus.OK, self.server.admin(operation).message
+        except RequestError as error:
+            status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+            message = error.message
+        reply = entry.reply(status is HTTPStatus.OK, message)
+        self._reply(
+            status, b"" if reply is None else msgspec.json.encode(reply), "application/json"
+        )
+
+    def _profile(self, *, starts: bool) -> None:
         try:
             body = self._body()
             authorization = self.headers.get("Authorization", "")
             authorize(self.server.instance.settings, authorization, is_control=True)
-            starts = self.path == "/start_profile"
             result = self.server.profile(_profile_options(body) if starts else StopProfile())
             status = HTTPStatus.OK if result.success else HTTPStatus.INTERNAL_SERVER_ERROR
             message = result.message
@@ -110,9 +139,6 @@ class _Handler(BaseHTTPRequestHandler):
             status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
             message = error.message
         self._reply(status, f"{message}\n".encode())
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes log nothing."""
 
     def _body(self) -> bytes:
         length = self.headers.get("Content-Length", "0")
@@ -130,6 +156,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+
+def _given_fields(body: bytes) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(body or b"{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(f"the body is not a JSON object: {error}") from None
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _profile_options(body: bytes) -> StartProfile:

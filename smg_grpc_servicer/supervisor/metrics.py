@@ -14,10 +14,11 @@ from prometheus_client.core import (
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from smg_grpc_servicer import __version__
-from smg_grpc_servicer.health.evidence import RankEvidence
+from smg_grpc_servicer.health.evidence import Load, RankEvidence
 from smg_grpc_servicer.health.lifecycle import Phase
 from smg_grpc_servicer.health.verdicts import RankState
 from smg_grpc_servicer.ipc.reports import WarmupState
+from smg_grpc_servicer.observability.episodes import Episodes
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
 from smg_grpc_servicer.recovery.restarts import Restarts
 from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
@@ -57,6 +58,27 @@ def recovery_metrics(restarts: Restarts, pool: WorkerPool) -> list[Metric]:
     ]
 
 
+def load_metrics(
+    evidence: list[RankEvidence], depths: list[int], episodes: Episodes
+) -> list[Metric]:
+    def by_rank(name: str, meaning: str, values: Iterable[float]) -> Metric:
+        return _family(f"scheduler_{name}", meaning, "dp_rank", enumerate(values))
+
+    loads, ranks = [rank.load or Load() for rank in evidence], range(len(evidence))
+    usages = (load.report.get("token_usage", 0.0) for load in loads)
+    return [
+        by_rank("queued_requests", "Requests that wait for a rank.", depths),
+        by_rank("running_requests", "Requests in a rank's batch.", (n.running for n in loads)),
+        by_rank("kv_usage_ratio", "The share of a rank's KV cache in use.", usages),
+        by_rank("stalls_total", "Times that a rank stalled.", (episodes.stalls[r] for r in ranks)),
+        by_rank(
+            "stalled_seconds_total",
+            "Time that a rank was stalled or hung.",
+            (episodes.stalled_seconds[rank] for rank in ranks),
+        ),
+    ]
+
+
 def engine_metrics(directory: str) -> Iterable[Metric]:
     """What SGLang's processes have written, under --enable-metrics. It takes no lock of theirs."""
     files = [str(path) for path in Path(directory).rglob("*.db")]
@@ -86,6 +108,10 @@ def _health(status: ServerStatus) -> Iterator[Metric]:
     yield _single("phase_age_seconds", "Time in the current phase.", status.phase_age_seconds)
     verdicts = ((verdict.service, verdict.serving) for verdict in status.verdicts)
     yield _family("health_serving", "1 if a health service says SERVING.", "service", verdicts)
+    yield _single("cordoned", "1 while an operator has cordoned the server.", status.cordoned)
+    yield _single("paused", "1 while an operator has paused generation.", bool(status.paused))
+    weights = [(status.weight_version, 1)] if status.model else []
+    yield _family("weights_info", "The weights being served.", "weight_version", weights)
 
 
 def _ranks(status: ServerStatus, evidence: list[RankEvidence]) -> Iterator[Metric]:
@@ -135,6 +161,7 @@ def _requests(pool: WorkerPool) -> Iterator[Metric]:
     yield _single("requests_in_flight", "Clients' samples being served.", pool.in_flight)
     tokens = [("prompt", stats.prompt_tokens), ("generated", stats.generated_tokens)]
     yield _family("tokens_total", "Tokens of clients' requests.", "kind", tokens)
+    yield _single("cached_tokens_total", "Prompt tokens found in the cache.", stats.cached_tokens)
     images = ((path, stats.image_requests.get(path, 0)) for path in _IMAGE_TRANSPORTS)
     yield _family("image_requests_total", "Requests with images.", "transport", images)
     yield _histogram("time_to_first_token", "Until a stream's first token.", stats.first_token)

@@ -11,6 +11,7 @@ from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts, Verdict
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
 from smg_grpc_servicer.logs import dropped_log_lines
+from smg_grpc_servicer.observability.queues import queue_depths
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
@@ -48,6 +49,10 @@ class Monitor:
         of_manager = self.report.dropped_log_lines if self.report else 0
         return dropped_log_lines() + of_manager + self._pool.dropped_log_lines
 
+    @property
+    def _is_gated(self) -> bool:
+        return self.report is not None and self.report.is_gated
+
     def on_report(self, report: EngineReport) -> None:
         if report.group != self._reporting_group:
             self._counted, self._reporting_group = self.report, report.group
@@ -78,10 +83,15 @@ class Monitor:
             model=self.model,
             health_port=self.health_port,
             metrics_port=self.metrics_port,
+            requests_in_flight=self._pool.in_flight,
         )
-        judgement = self.judge(now)
-        for evidence, rank in zip(self.evidence, judgement.ranks, strict=True):
-            _add_rank(status, evidence, rank, now)
+        if facts := self._pool.facts:
+            status.weight_version = facts.model_info.get("weight_version", "")
+        arrivals = (slot.oldest_at for slot in self._pool.slots if slot.oldest_at)
+        status.oldest_request_age_seconds = max(0.0, now - min(arrivals, default=now))
+        judgement, depths = self.judge(now), self.queue_depths(now)
+        for evidence, rank, depth in zip(self.evidence, judgement.ranks, depths, strict=True):
+            _add_rank(status, evidence, rank, depth, now)
         for service, verdict in judgement.services.items():
             status.verdicts.add(service=service, serving=verdict.serving, reason=verdict.reason)
         for slot in self._pool.slots:
@@ -103,7 +113,12 @@ class Monitor:
             started_at=self._started_at,
             prefill_pending_tokens=sum(slot.prefill_pending_tokens for slot in self._pool.slots),
             has_streams=any(slot.has_streams for slot in self._pool.slots),
+            is_gated=self._is_gated and self.lifecycle.engine_is_warm,
         )
+
+    def queue_depths(self, now: float) -> list[int]:
+        unfinished = sum(slot.unfinished for slot in self._pool.slots)
+        return queue_depths(self.evidence, unfinished, now, is_gated=self._is_gated)
 
     def judge(self, now: float) -> Judgement:
         reported_at = self._reported_at(now)
@@ -114,7 +129,7 @@ class Monitor:
 
 
 def _add_rank(
-    status: ServerStatus, evidence: RankEvidence, verdict: RankVerdict, now: float
+    status: ServerStatus, evidence: RankEvidence, verdict: RankVerdict, depth: int, now: float
 ) -> None:
     rank = status.ranks.add(
         dp_rank=evidence.dp_rank,
@@ -125,6 +140,6 @@ def _add_rank(
     )
     if load := evidence.load:
         rank.load.running_requests = load.running
-        rank.load.waiting_requests = load.report.get("num_waiting_reqs", load.queued)
+        rank.load.waiting_requests = depth
         rank.load.token_usage = load.report.get("token_usage", 0.0)
         rank.load.age_seconds = now - evidence.load_at

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from smg_grpc_servicer.proto.status_pb2 import Rank, ServerStatus
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _WORKING = ("starting", "idle", "busy", "waiting_on_peer")
 _LOADING_NOTE_EVERY = 15
 _STACK_DUMP_TIMEOUT = 20
+_LEAST_BETWEEN_STALLS_STACKS = 60.0
 
 
 class Narrator:
@@ -32,6 +34,7 @@ class Narrator:
         self._said: dict[object, object] = {"loading": 0, "readiness": True, "liveness": True}
         self._bar: Progress | None = None
         self._dumping: threading.Thread | None = None
+        self._next_stack_at = 0.0
 
     @property
     def is_reading_stacks(self) -> bool:
@@ -87,6 +90,9 @@ class Narrator:
         else:
             level = logging.WARNING if state == "stalled" else logging.INFO
             logger.log(level, "rank %d is %s: %s", rank.dp_rank, state, rank.reason or rank.state)
+        if state == "stalled" and time.monotonic() >= self._next_stack_at:
+            self._next_stack_at = time.monotonic() + _LEAST_BETWEEN_STALLS_STACKS
+            self._dump_stacks(rank)
 
     def _tell_hang(self, rank: Rank) -> None:
         report = self._monitor.report
@@ -99,6 +105,9 @@ class Narrator:
             "no probe out" if evidence.probe_sent_at is None else "one probe unanswered",
             *(rank.load.running_requests, rank.load.waiting_requests, report.pending_requests),
         )
+        self._dump_stacks(rank)
+
+    def _dump_stacks(self, rank: Rank) -> None:
         watched = self._processes.watched.values()
         schedulers = [process for process in watched if process.dp_rank == rank.dp_rank]
         self._dumping = threading.Thread(target=_log_stacks, args=(schedulers,), daemon=True)

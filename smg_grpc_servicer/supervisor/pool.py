@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from smg_grpc_servicer.health.server import worker_answers, worker_is_lost
 from smg_grpc_servicer.health.verdicts import Timeouts
+from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import (
     AbortHeld,
@@ -48,6 +49,8 @@ class Slot:
     has_streams: bool = False
     held: int = 0
     untried: int = 0
+    unfinished: int = 0
+    oldest_at: float | None = None
     dropped_log_lines: int = 0
     failure: str = ""
     # Counted in our own ticks, so that a pause of ours is not held against the worker.
@@ -73,10 +76,18 @@ class WorkerPool:
         self.stats = RequestStats()
         self.restarts = 0
         self.dropped_log_lines = 0
+        # By worker link, so that a worker's last word counts after its end.
+        self.lost: dict[Link, int] = {}
+        # Of the newest engine that has loaded.
+        self.facts: EngineFacts | None = None
 
     @property
     def in_flight(self) -> int:
         return sum(slot.in_flight for slot in self.slots)
+
+    @property
+    def lost_requests(self) -> int:
+        return sum(self.lost.values())
 
     @property
     def held(self) -> int:
@@ -136,6 +147,7 @@ class WorkerPool:
 
     def gain_engine(self, loaded: EngineLoaded) -> None:
         loaded.number, self._loaded = self._engine_number, loaded
+        self.facts = loaded.facts
         self.tell(loaded)
 
     def lose_engine(self, loss: EngineLost) -> None:
@@ -150,6 +162,7 @@ class WorkerPool:
         before = slot.standing
         slot.listening, slot.accepting = report.listening, report.accepting
         slot.in_flight, slot.silence = report.in_flight, 0.0
+        slot.unfinished, slot.oldest_at = report.unfinished, report.oldest_at
         slot.held, slot.untried = report.held, report.untried
         if report.engine == self._engine_number:
             slot.warmup = report.warmup

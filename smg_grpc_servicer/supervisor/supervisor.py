@@ -2,48 +2,41 @@
 
 import asyncio
 import functools
-import logging
 import os
 import signal
 import time
 from collections.abc import Callable
 
-import grpc
 from prometheus_client.core import Metric
 
-from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.control.admin import Admin
+from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc import reports
 from smg_grpc_servicer.ipc.link import Link, listen
+from smg_grpc_servicer.observability.episodes import Episodes
+from smg_grpc_servicer.observability.front_end import front_end_metrics
+from smg_grpc_servicer.observability.history import History
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.recovery.engines import Engines
 from smg_grpc_servicer.recovery.restarts import Incident, Restarts
 from smg_grpc_servicer.rpc.board import Board
-from smg_grpc_servicer.rpc.health_service import HealthService
-from smg_grpc_servicer.rpc.server import build_server
-from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.shm.describe import describe_shm
-from smg_grpc_servicer.supervisor.doorman import Doorman
-from smg_grpc_servicer.supervisor.http import MetricsServer
-from smg_grpc_servicer.supervisor.metrics import own_metrics, recovery_metrics
+from smg_grpc_servicer.supervisor.ending import Ending
+from smg_grpc_servicer.supervisor.metrics import load_metrics, own_metrics, recovery_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
 from smg_grpc_servicer.supervisor.processes import Process, Processes
+from smg_grpc_servicer.supervisor.side_ports import SidePorts
 
-logger = logging.getLogger(__name__)
-
-# Seconds that each gets to exit by itself, and that the kernel gets to end what is killed.
-_WORKER_GRACE = 1.5
-_SCHEDULER_GRACE = 3.0
+# Seconds that the kernel gets to end what is killed.
 _KILL_PATIENCE = 10.0
 # A process that explains its end does so just before it, on another socket.
 _EXPLANATION_WAIT = 0.05
 # For a hung scheduler's stack, before a restart ends it.
 _STACK_WAIT = 3.0
 _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-_POLL = 0.02
-_MOST_HEALTH_CLIENTS = 2048
 
 
 class Supervisor:
@@ -68,59 +61,48 @@ class Supervisor:
         # If the ticks stop, this port must not go on repeating the last answer either.
         self._board = Board(stale_after=self._settings.stall_timeout)
         self._engines = Engines(instance, self._processes)
-        self._restarts = Restarts(instance, self._engines, self._pool, self._lifecycle, self._fail)
+        self._history = History()
+        self._episodes = Episodes(self._history)
+        self._ending = Ending(
+            self._settings, self._monitor, self._pool, self._processes, self._publish
+        )
+        self._fail = self._ending.fail
+        self._restarts = Restarts(
+            instance, self._engines, self._pool, self._lifecycle, self._history, self._fail
+        )
+        self._admin = Admin(
+            *(instance, self._lifecycle, self._pool, self._history),
+            restart=lambda: self._restart(Incident("operator", "an operator asked for it")),
+            publish=self._publish,
+        )
         self._manager_link: Link | None = None
         # A worker's last message can arrive after its slot has gone to its replacement.
         self._worker_links: set[Link] = set()
-        self._ending = asyncio.Event()
-        self._stopping = False
-        self._second_signal: int | None = None
 
     async def run(self) -> int:
         """Return the exit code, or raise FatalError with the cause of a failure."""
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._on_signal, number)
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            loop.add_signal_handler(signal.SIGHUP, self._begin_draining)
-        services = [HealthService(self._board), StatusService(self._board, self._describe_shm)]
-        health_server = build_server(services, [("grpc.so_reuseport", 0)])
+        ending, monitor = self._ending, self._monitor
+        ending.listen_for_signals()
+        ports = SidePorts(self._instance, self._board, self._describe_shm, self._admin.perform)
         try:
             await listen(self._instance.supervisor_socket, self._accept)
-            await self._open_side_ports(health_server)
+            monitor.health_port, monitor.metrics_port = await ports.open(self._metrics)
             self._pool.start()
             self._tick()
-            await self._ending.wait()
-            await self._drain()
-            await self._stop()
+            await ending.drained()
+            self._restarts.stop()
+            await ending.stop(self._manager_link)
         finally:
-            self._stopping = True
+            ending.is_stopping = True
             self._restarts.stop()
             await self._processes.kill_all(_KILL_PATIENCE)
-            await health_server.stop(None)
-        if self._lifecycle.failure:
-            raise FatalError(self._lifecycle.failure)
-        return 0 if self._second_signal is None else 128 + self._second_signal
-
-    async def _open_side_ports(self, health_server: grpc.aio.Server) -> None:
-        settings, name = self._settings, f"smg-servicer-{self._instance.id}-health"
-        try:
-            health_server.add_insecure_port(f"unix-abstract:{name}")
-            await health_server.start()
-            if settings.health_port is not None:
-                door = Doorman(
-                    settings.host, settings.health_port, f"\0{name}", _MOST_HEALTH_CLIENTS
-                )
-                self._monitor.health_port = door.port
-            if settings.metrics_port is not None:
-                self._monitor.metrics_port = MetricsServer(self._instance, self._metrics).door.port
-        except (RuntimeError, OSError) as error:
-            raise FatalError(f"cannot open the health or metrics port: {error}") from None
+            await ports.close()
+        return ending.exit_code()
 
     def _tick(self) -> None:
         now = time.monotonic()
         asyncio.get_running_loop().call_later(self._settings.tick, self._tick)
-        if self._stopping:
+        if self._ending.is_stopping:
             # The verdicts stand while we end the processes ourselves.
             self._board.post(self._board.status(), now)
             return
@@ -131,11 +113,12 @@ class Supervisor:
         self._publish()
 
     def _publish(self) -> None:
-        if self._stopping:
+        if self._ending.is_stopping:
             return
         now = time.monotonic()
         self._advance(now)
         judgement = self._monitor.judge(now)
+        self._episodes.observe(self._lifecycle, self._monitor.evidence, judgement.ranks, now)
         trouble = judgement.engine_trouble
         if trouble and trouble.state == "hung" and self._restarts.takes_failures:
             # Told to the log and to nobody else: liveness must not fail for a moment.
@@ -144,10 +127,14 @@ class Supervisor:
             return
         status = self._status(now)
         self._board.post(status, now)
+        self._pool.publish(self._bulletin(status, judgement, now))
+        self._narrator.tell(status)
+
+    def _bulletin(self, status: ServerStatus, judgement: Judgement, now: float) -> reports.Bulletin:
         bulletin = self._monitor.bulletin(status, now)
         self._restarts.add_orders(bulletin, judgement)
-        self._pool.publish(bulletin)
-        self._narrator.tell(status)
+        self._admin.add_orders(bulletin)
+        return bulletin
 
     def _advance(self, now: float) -> None:
         lifecycle, pool = self._lifecycle, self._pool
@@ -168,22 +155,33 @@ class Supervisor:
     def _status(self, now: float) -> ServerStatus:
         status = self._monitor.status(now)
         self._restarts.describe(status.recovery, now)
+        self._admin.describe(status)
         return status
 
     def _metrics(self) -> list[Metric]:
-        monitor, pool = self._monitor, self._pool
-        status, shm = monitor.status(time.monotonic()), self._describe_shm()
-        own = own_metrics(status, monitor.evidence, pool, shm, monitor.dropped_log_lines)
-        return own + recovery_metrics(self._restarts, pool)
+        monitor, pool, now = self._monitor, self._pool, time.monotonic()
+        status, shm = self._status(now), self._describe_shm()
+        metrics = own_metrics(status, monitor.evidence, pool, shm, monitor.dropped_log_lines)
+        metrics += recovery_metrics(self._restarts, pool)
+        metrics += load_metrics(monitor.evidence, monitor.queue_depths(now), self._episodes)
+        if self._settings.enable_metrics and pool.facts and not self._settings.is_follower:
+            metrics += front_end_metrics(pool.facts.series, pool.stats.front_end)
+        return metrics
 
     def _accept(self) -> Link:
-        return Link(reports.ToSupervisor, self._on_message, self._worker_links.discard)
+        return Link(reports.ToSupervisor, self._on_message, self._on_close)
+
+    def _on_close(self, link: Link) -> None:
+        self._worker_links.discard(link)
+        if not self._lifecycle.failure:
+            self._pool.lost.pop(link, None)
 
     def _on_message(self, link: Link, message: object) -> None:
         slot = self._pool.slot_of(link)
         match message:
-            case reports.WorkerReport() if slot is not None:
-                if self._pool.on_report(slot, message):
+            case reports.WorkerReport():
+                self._pool.lost[link] = message.lost
+                if slot is not None and self._pool.on_report(slot, message):
                     self._publish()
             case reports.Hello():
                 self._on_hello(link, message.pid)
@@ -197,6 +195,10 @@ class Supervisor:
                 self._engines.on_awaiting_turn(link, message.group)
             case reports.Carryover():
                 self._engines.carryover = message
+                self._admin.on_steered(message.steered)
+            case reports.ControlEnded():
+                reason = message.failure and f"failed: {message.failure}"
+                self._history.add("control", message.name, reason, message.seconds)
             case _ if isinstance(message, reports.FromEngine):
                 self._on_engine_message(link, message)
 
@@ -215,6 +217,7 @@ class Supervisor:
                 self._monitor.model = message.facts.model_info.get("served_model_name", "")
                 self._lifecycle.enter("warming", time.monotonic())
                 self._pool.gain_engine(message)
+                self._admin.on_engine_loaded()
                 self._publish()
             case reports.Failure() if self._restarts.takes_failures:
                 self._restarts.explain(message.cause)
@@ -235,7 +238,7 @@ class Supervisor:
         welcome = self._pool.welcome(
             link, pid, has_served=self._lifecycle.has_served, swept=self._swept
         )
-        link.send(self._monitor.bulletin(self._status(now), now))
+        link.send(self._bulletin(self._status(now), self._monitor.judge(now), now))
         link.send(welcome)
         self._pool.introduce_engine(link)
 
@@ -254,12 +257,14 @@ class Supervisor:
             if is_ours and not self._lifecycle.has_served and (process.exit_code or 0) > 0:
                 loop.call_later(_EXPLANATION_WAIT, self._fail, process.describe_end())
                 self._pool.stop_replacing()
+            failure = next(slot.failure for slot in self._pool.slots if slot.process is process)
+            self._history.add("worker", process.describe_end(), failure)
             self._pool.on_end(process)
             self._publish()
         elif self._settings.is_follower and self._lifecycle.phase == "draining":
             # Node 0 has finished, and has told every rank to exit.
-            self._stopping = True
-        elif self._stopping:
+            self._ending.is_stopping = True
+        elif self._ending.is_stopping:
             return
         elif process.role == "standby":
             self._engines.lose_standby(process.describe_end())
@@ -281,68 +286,9 @@ class Supervisor:
     def _restart(self, incident: Incident) -> None:
         async def last_look() -> None:
             await asyncio.sleep(_EXPLANATION_WAIT)
-            await self._wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
+            await self._ending.wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
             self._monitor.forget_loads()
 
-        if not self._stopping:
+        if not self._ending.is_stopping:
             self._restarts.begin(incident, last_look)
             self._publish()
-
-    def _on_signal(self, number: int) -> None:
-        if self._ending.is_set():
-            self._second_signal = number
-        self._begin_draining()
-
-    def _begin_draining(self) -> None:
-        """SIGHUP comes straight here: a terminal that closes may send it twice."""
-        self._lifecycle.enter("draining", time.monotonic())
-        self._publish()
-        self._ending.set()
-
-    def _fail(self, cause: str) -> None:
-        if not self._stopping:
-            self._lifecycle.fail(cause, time.monotonic())
-            self._ending.set()
-            self._publish()
-
-    async def _drain(self) -> None:
-        settings, lifecycle = self._settings, self._lifecycle
-        if not lifecycle.has_served:
-            return
-
-        def cut_short() -> bool:
-            return bool(lifecycle.failure) or self._stopping
-
-        await self._wait(cut_short, settings.drain_delay)
-        self._monitor.accepts_while_draining = False
-        self._publish()
-
-        def drained() -> bool:
-            # A follower's schedulers serve node 0's streams, of which it knows nothing.
-            return cut_short() or (self._pool.is_drained and not settings.is_follower)
-
-        if not await self._wait(drained, settings.drain_timeout) and self._pool.in_flight:
-            logger.warning("ending %d requests that have not finished", self._pool.in_flight)
-
-    async def _stop(self) -> None:
-        # A hung engine would not read the order to exit.
-        is_live = self._monitor.judge(time.monotonic()).services["liveness"].serving
-        self._stopping = True
-        self._restarts.stop()
-        self._pool.stop(self._lifecycle.failure or "the server has shut down")
-
-        def none_left(role: str) -> bool:
-            return all(process.role != role for process in self._processes.watched.values())
-
-        await self._wait(lambda: none_left("worker"), _WORKER_GRACE)
-        if self._manager_link is not None and is_live and self._pool.engine_is_loaded:
-            self._manager_link.send(reports.Stop("the server has shut down"))
-            await self._wait(lambda: none_left("scheduler"), _SCHEDULER_GRACE)
-
-    async def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not condition():
-            if self._second_signal is not None or time.monotonic() >= deadline:
-                return False
-            await asyncio.sleep(_POLL)
-        return True

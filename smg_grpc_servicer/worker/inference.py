@@ -9,6 +9,7 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.limits.copies import check_copies
+from smg_grpc_servicer.observability.request_log import Record
 from smg_grpc_servicer.recovery.kept import Kept, fingerprint
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import remove_segments
@@ -54,13 +55,14 @@ class Inference:
         write: Write,
         trace_headers: dict[str, str] | None = None,
         warmup_rank: int | None = None,
+        record: Record | None = None,
     ) -> None:
         max_output_bytes = self._settings.max_output_mib << 20
         peerless = warmup_rank is not None
         work = validate_generate(request, self.facts, max_output_bytes, peerless=peerless)
         # It has a copy of every tensor, and a stream can last for minutes.
         del request
-        async with self._running(work, trace_headers, warmup_rank) as stream:
+        async with self._running(work, trace_headers, warmup_rank, record) as stream:
             await write_responses(stream, work.caller_id, write)
 
     async def embed(
@@ -68,10 +70,11 @@ class Inference:
         request: pb.EmbedRequest,
         trace_headers: dict[str, str] | None = None,
         warmup_rank: int | None = None,
+        record: Record | None = None,
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
         del request
-        async with self._running(work, trace_headers, warmup_rank) as stream:
+        async with self._running(work, trace_headers, warmup_rank, record) as stream:
             await stream.wait()
             sample = stream.take_ready()
         if sample.finish is None or sample.finish.reason == "abort":
@@ -98,8 +101,14 @@ class Inference:
 
     @contextlib.asynccontextmanager
     async def _running(
-        self, work: Generate | Embed, trace_headers: dict[str, str] | None, warmup_rank: int | None
+        self,
+        work: Generate | Embed,
+        trace_headers: dict[str, str] | None,
+        warmup_rank: int | None,
+        record: Record | None,
     ) -> AsyncIterator[Stream]:
+        if record is not None:
+            record.note_work(work)
         work.trace_headers = trace_headers
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
@@ -125,6 +134,8 @@ class Inference:
             try:
                 yield stream
             finally:
+                if record is not None:
+                    record.note_stream(stream, self._streams.scheduler_ids(stream))
                 self._streams.close(stream)
         finally:
             self.in_flight -= counted

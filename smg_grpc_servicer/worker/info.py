@@ -45,7 +45,7 @@ def server_info(facts: EngineFacts, bulletin: Bulletin) -> pb.GetServerInfoRespo
     if bulletin.signal_at is not None:
         response.last_receive_timestamp = _wall_time(bulletin.signal_at).timestamp()
     response.start_time.FromDatetime(_wall_time(bulletin.started_at))
-    response.server_args.update(facts.server_args)
+    response.server_args.update(facts.server_args | bulletin.model_info)
     response.scheduler_info.update(
         {
             "status": "ready",

@@ -13,6 +13,7 @@ from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.ipc.reports import AbortHeld, Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.limits import message_size
+from smg_grpc_servicer.observability.request_log import RequestLog
 from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
@@ -44,6 +45,7 @@ class SchedulerService:
         tell_supervisor: Callable[[AbortHeld], None] = lambda message: None,
     ) -> None:
         self._tell_supervisor = tell_supervisor
+        self.request_log = RequestLog(settings)
         self._corks = corks
         self._settings = settings
         self._board = board
@@ -53,15 +55,20 @@ class SchedulerService:
         return message_size.parsed_bytes(self.inference.facts if self.inference else None)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._corks.stream_to(context.peer()):
-            call = self._accepting().generate(request, context.write, self._trace_headers(context))
+        with (
+            self.request_log.record("Generate", request.request_id, context) as record,
+            self._corks.stream_to(context.peer()),
+        ):
+            inference, headers = self._accepting(), self._trace_headers(context)
+            call = inference.generate(request, context.write, headers, record=record)
             del request
             await call
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        call = self._accepting().embed(request, self._trace_headers(context))
-        del request
-        return await call
+        with self.request_log.record("Embed", request.request_id, context) as record:
+            call = self._accepting().embed(request, self._trace_headers(context), record=record)
+            del request
+            return await call
 
     async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
         return router_health(self._board)
@@ -80,7 +87,9 @@ class SchedulerService:
         return pb.AbortResponse(success=result.success, message=result.message)
 
     async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
-        return info.model_info(self._loaded().facts)
+        model = info.model_info(self._loaded().facts)
+        model.MergeFrom(pb.GetModelInfoResponse(**self.bulletin.model_info))
+        return model
 
     async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
         return info.server_info(self._loaded().facts, self.bulletin)

@@ -15,6 +15,7 @@ from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row, scheduler_id
 from smg_grpc_servicer.limits.unread import UnreadStreams
+from smg_grpc_servicer.observability.front_end import FrontEndMeter
 from smg_grpc_servicer.recovery.kept import Kept
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
@@ -25,7 +26,7 @@ class Sample:
     __slots__ = (
         *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
         *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
-        "is_continued",
+        *("is_continued", "dp_rank"),
     )
 
     def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
@@ -43,6 +44,7 @@ class Sample:
         self.logprobs = bytearray()
         # Its prompt's counts are then those that the first engine gave.
         self.is_continued = False
+        self.dp_rank: int | None = None
 
 
 class Stream:
@@ -53,10 +55,13 @@ class Stream:
         # Set if it can outlive its engine.
         self.kept: Kept | None = None
         self.was_resumed = False
+        # Its first sample's ids in the engines that it has outlived.
+        self.earlier_ids: tuple[str, ...] = ()
         self.is_incremental = isinstance(work, Generate) and work.stream
         self.is_counted = not work.is_warmup
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
         self.started_at = time.monotonic()
+        self.first_token_at: float | None = None
         self.logprob_bytes = 0
         self.ready: deque[Sample] = deque()
         self.error: RequestError | None = None
@@ -123,6 +128,9 @@ class Streams:
         # In the order of their arrival.
         self._open: dict[Stream, None] = {}
         self.serial = 0
+        # Requests that have ended UNAVAILABLE, since the worker last reset this.
+        self.lost = 0
+        self.meter: FrontEndMeter | None = None
         self.unread = UnreadStreams()
         self.manager = ManagerClient(self._on_rows, self._on_manager_gone)
         self.manager_gone = asyncio.Event()
@@ -152,6 +160,16 @@ class Streams:
         if live := [key for key in keys if self._unfinished.pop(key, None)]:
             self.manager.send(Cancel(live))
 
+    @property
+    def unfinished(self) -> int:
+        """Samples that need more from an engine, with those that wait for the next one."""
+        if self.manager.connected:
+            return len(self._unfinished)
+        return sum(len(stream.token_counts()) for stream in self.live())
+
+    def oldest_at(self) -> float | None:
+        return next((stream.started_at for stream in self._open if stream.is_counted), None)
+
     def live(self) -> list[Stream]:
         return [stream for stream in self._open if stream.is_live]
 
@@ -172,11 +190,7 @@ class Streams:
         del self._open[stream]
         self.suspend(stream)
         if stream.is_counted:
-            stats = self._tally.stats
-            if any(sample.tokens or sample.finish for sample in stream.samples):
-                stats.prompt_tokens += stream.samples[0].prompt_tokens
-            if all(sample.finish and sample.finish.reason != "abort" for sample in stream.samples):
-                stats.end_to_end.observe(time.monotonic() - stream.started_at)
+            self._count_end(stream)
         # These refer back to the stream, and would wait for the cycle collector.
         stream.samples.clear()
         stream.ready.clear()
@@ -192,10 +206,37 @@ class Streams:
             self.fail(stream, error)
 
     def fail(self, stream: Stream, error: RequestError) -> None:
+        self.lost += error.code == "UNAVAILABLE" and stream.is_counted and stream.is_live
         # The handler may be stuck writing to a client that does not read, so cancel from here.
         self.suspend(stream)
         stream.error = stream.error or RequestError(error.code, error.message, error.trailers)
         stream.wake()
+
+    def _count_end(self, stream: Stream) -> None:
+        stats, now, first = self._tally.stats, time.monotonic(), stream.samples[0]
+        served = [sample for sample in stream.samples if sample.tokens or sample.finish]
+        if served:
+            stats.prompt_tokens += first.prompt_tokens
+            stats.cached_tokens += first.cached_tokens
+        if all(sample.finish and sample.finish.reason != "abort" for sample in stream.samples):
+            stats.end_to_end.observe(now - stream.started_at)
+        if self.meter is not None:
+            for sample in served:
+                self.meter.on_end(sample, now)
+
+    def _count_tokens(self, sample: Sample, count: int, now: float) -> None:
+        stats, stream = self._tally.stats, sample.stream
+        stats.generated_tokens += count
+        if self.meter is not None:
+            self.meter.on_tokens(sample, count, now)
+        # Unless a request streams, its tokens come in bursts of 50, which say nothing of latency.
+        if not sample.last_token_at:
+            stream.first_token_at = stream.first_token_at or now
+            if stream.is_incremental:
+                stats.first_token.observe(now - stream.started_at)
+        elif stream.is_incremental:
+            stats.inter_token.observe(now - sample.last_token_at, count)
+        sample.last_token_at = now
 
     def _on_manager_gone(self) -> None:
         for stream in self.live():
@@ -212,7 +253,6 @@ class Streams:
 
     def _deliver(self, rows: list[Row]) -> None:
         now = time.monotonic()
-        stats = self._tally.stats
         find = self._unfinished.get
         for key, tokens, detail in rows:
             sample = find(key)
@@ -225,13 +265,7 @@ class Streams:
                 if tokens:
                     sample.tokens.fromlist(tokens)
                     if stream.is_counted:
-                        stats.generated_tokens += len(tokens)
-                        # Other requests' tokens come in bursts of 50, which say nothing of latency.
-                        if stream.is_incremental and sample.last_token_at:
-                            stats.inter_token.observe(now - sample.last_token_at, len(tokens))
-                        elif stream.is_incremental:
-                            stats.first_token.observe(now - stream.started_at)
-                        sample.last_token_at = now
+                        self._count_tokens(sample, len(tokens), now)
                 if sample.finish is None:
                     if not stream.is_incremental:
                         continue
@@ -253,6 +287,8 @@ class Streams:
             sample.finish = finish
         if detail.prompt_tokens is not None and not sample.is_continued:
             sample.prompt_tokens, sample.cached_tokens = detail.prompt_tokens, detail.cached_tokens
+        if detail.dp_rank is not None:
+            sample.dp_rank = detail.dp_rank
         sample.reasoning_tokens = detail.reasoning_tokens or sample.reasoning_tokens
         if detail.input_logprobs is not None:
             sample.input_logprobs = encode_input_logprobs(detail.input_logprobs)

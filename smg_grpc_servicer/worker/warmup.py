@@ -30,6 +30,14 @@ class WarmupRunner:
         self._on_change = on_change
         self._progress = Warmup()
         self._state_since = 0.0
+        self._step: asyncio.Task[None] | None = None
+        self._is_cut_short = False
+
+    def cut_short(self) -> None:
+        """The engine is warm and takes no requests. That must not keep us off the port."""
+        if self._step is not None and not self._step.done():
+            self._is_cut_short = True
+            self._step.cancel()
 
     def progress(self) -> Warmup:
         elapsed = time.monotonic() - self._state_since
@@ -103,13 +111,26 @@ class WarmupRunner:
                             for cold in steps[position:]:
                                 _note(self._progress.steps_skipped, cold)
                             break
-                    await self._run_step(inference, step)
+                    if not await self._run_unless_cut_short(inference, step):
+                        for cold in steps[position:]:
+                            _note(self._progress.steps_skipped, cold)
+                        break
         except TimeoutError:
             raise RequestError(
                 "DEADLINE_EXCEEDED",
                 f"step {self._progress.steps_done + 1} of {len(steps)} had not finished "
                 f"at the --warmup-timeout of {settings.warmup_timeout:g} s",
             ) from None
+
+    async def _run_unless_cut_short(self, inference: Inference, step: Step) -> bool:
+        self._step = asyncio.create_task(self._run_step(inference, step))
+        try:
+            await self._step
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if not self._is_cut_short or (task is not None and task.cancelling()):
+                raise
+        return not self._is_cut_short
 
     async def _run_step(self, inference: Inference, step: Step) -> None:
         progress = self._progress

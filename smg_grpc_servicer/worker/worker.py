@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 import grpc
 
+from smg_grpc_servicer.control.service import AdminService
 from smg_grpc_servicer.errors import FatalError, RequestError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Identify
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.link import Link, connect
+from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.ipc.reports import (
     AbortHeld,
     Bulletin,
@@ -26,10 +28,11 @@ from smg_grpc_servicer.ipc.reports import (
     WorkerReport,
 )
 from smg_grpc_servicer.limits.message_size import received_bytes
-from smg_grpc_servicer.logs import configure_logging, dropped_log_lines
+from smg_grpc_servicer.logs import configure_logging, dropped_log_lines, set_level
+from smg_grpc_servicer.observability.front_end import FrontEndMeter
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.recovery.holder import Holder
-from smg_grpc_servicer.rpc.auth import KeyCheck
+from smg_grpc_servicer.rpc.auth import guards
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
@@ -107,6 +110,7 @@ class Worker:
             self._streams.fail_all(RequestError("UNAVAILABLE", str(error)))
             return str(error)
         finally:
+            self._report()
             if self._earlier is not None:
                 await self._earlier[0].stop(None)
             if self._server is not None:
@@ -116,6 +120,7 @@ class Worker:
     async def _start(self) -> None:
         welcome = await self._welcome
         configure_logging(f"worker {welcome.number}", self._settings.log_level)
+        self._service.request_log.source = f"worker {welcome.number}"
         self._streams.serial = welcome.serial
         if not welcome.listen_when_warm:
             await self._listen(welcome)
@@ -161,6 +166,8 @@ class Worker:
         settings, streams, tally = self._settings, self._streams, self._tally
         inference = Inference(facts, settings, streams, tally, segment_prefix)
         self._service.inference = inference
+        if settings.enable_metrics:
+            streams.meter = FrontEndMeter(facts, tally)
         self._holder = Holder(settings, streams, inference, tally, self._link.send, self._report)
         return inference
 
@@ -191,16 +198,17 @@ class Worker:
         shm = functools.partial(
             describe_shm, self._instance.id, self._supervisor_pid, welcome.segments_swept
         )
-        has_keys = settings.api_key or settings.admin_api_key
+        ask_supervisor = functools.partial(call_once, self._instance.admin_socket)
+        status = StatusService(self._board, shm, ask_supervisor)
         with new_threads_do_not_preempt():
             server = build_server(
-                [self._service, HealthService(self._board), StatusService(self._board, shm)],
+                [self._service, HealthService(self._board), status, AdminService(ask_supervisor)],
                 [
                     ("grpc.so_reuseport", 1),
                     ("grpc.max_receive_message_length", limit),
                 ],
                 lambda service: self._count if service is self._service else None,
-                [KeyCheck(settings, self._count)] if has_keys else [],
+                **guards(settings, self._count),
             )
         address = settings.address(settings.port)
         try:
@@ -238,6 +246,13 @@ class Worker:
     def _on_bulletin(self, bulletin: Bulletin) -> None:
         self._service.bulletin = bulletin
         self._board.post(ServerStatus.FromString(bulletin.status), bulletin.sent_at)
+        if (logging := bulletin.logging) is not None:
+            set_level(logging.log_level or self._settings.log_level)
+            self._service.request_log.change(logging)
+        if not bulletin.refusal and self._streams.manager.connected:
+            self._streams.lost = 0
+        if bulletin.is_gated:
+            self._warmup.cut_short()
         if self._holder is not None and self._service.inference is not None:
             self._service.inference.quarantined = bulletin.quarantined
             has_turn = bulletin.trying == self._welcome.result().number
@@ -269,6 +284,9 @@ class Worker:
                 dropped_log_lines=dropped_log_lines(),
                 prefill_pending_tokens=self._streams.prefill_pending_tokens(),
                 has_streams=self._streams.has_streams(),
+                unfinished=self._streams.unfinished,
+                oldest_at=self._streams.oldest_at(),
+                lost=self._streams.lost,
                 engine=self._engine_number,
                 held=self._holder.held if self._holder else 0,
                 untried=self._holder.untried if self._holder else 0,

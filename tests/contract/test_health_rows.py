@@ -223,7 +223,9 @@ def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
     wait_until(server.client_requests)
 
     def flush_is_refused():
-        return not server.stub.FlushCache(common.FlushCacheRequest(timeout_s=0.3)).success
+        flushed = server.stub.FlushCache(common.FlushCacheRequest(timeout_s=0.3)).success
+        # At `hung` the queue is released, and so no longer in the way.
+        return not flushed or server.check("liveness") is False
 
     holds_until(flush_is_refused, lambda: server.check("readiness") is False, STALL + 1)
     holds_until(flush_is_refused, lambda: server.check("liveness") is False, HANG)

@@ -167,5 +167,6 @@ def test_reflection_lists_each_ports_services(start):
             service.name.rpartition(".")[2] for service in response.list_services_response.service
         }
 
-    assert services(server.health_channel) == {"Health", "Status", "ServerReflection"}
-    assert services(server.channel) == {"SglangScheduler", "Health", "Status", "ServerReflection"}
+    on_both = {"Health", "Status", "Admin", "ServerReflection"}
+    assert services(server.health_channel) == on_both
+    assert services(server.channel) == {"SglangScheduler", *on_both}

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.errors import FatalError, invalid
 from smg_grpc_servicer.health.evidence import Load
-from smg_grpc_servicer.ipc.calls import Result
-from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
+from smg_grpc_servicer.ipc.calls import Result, UpdateWeights
+from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.ipc.reports import EngineProcess
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
@@ -61,6 +61,7 @@ class ScriptedEngine:
             vision=Vision(shared_memory=True) if options.vision else None,
             tokenizer_dir=options.model_path,
             model_info={"served_model_name": "scripted", "model_path": options.model_path},
+            series=SeriesLayout({"model_name": "scripted"}),
             hidden_states="last",
             hidden_size=4,
         )
@@ -137,9 +138,12 @@ class ScriptedEngine:
         )
 
     def control(self, call_id, operation):
-        self.broadcast(
-            "control", call_id, type(operation).__name__, getattr(operation, "timeout", 0)
-        )
+        fields = msgspec.to_builtins(operation)
+        self.broadcast("control", call_id, fields.pop("type"), fields)
+
+    def check(self, operation):
+        if isinstance(operation, UpdateWeights) and not Path(operation.model_path).is_dir():
+            raise invalid("model_path is not a folder")
 
     def read_loads(self):
         return self.loads

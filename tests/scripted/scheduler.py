@@ -37,6 +37,7 @@ class Script(msgspec.Struct):
     # A control call does not return for as long as this is set.
     control_blocked: bool = False
     control_fails: bool = False
+    update_fails: bool = False
     max_running: int = 100_000
     max_queued: int = 100_000
     exit_code: int | None = None
@@ -78,6 +79,8 @@ class Scheduler:
         self.deferred_flush = None
         self.prefill_work = self.steps = self.kv_sent = 0
         self.load_sent_at = 0.0
+        # Its weights are a number that is added to each token.
+        self.is_paused, self.shift = False, 0
 
     def run(self):
         self.send("ready")
@@ -91,6 +94,10 @@ class Scheduler:
                     getattr(self, f"on_{kind}")(*fields)
             self.retry_flush()
             self.publish_kv_events()
+            if self.is_paused:
+                self.publish_load()
+                self.inbox.poll(50)
+                continue
             self.admit()
             self.record.write([list(self.running)])
             if self.running:
@@ -121,7 +128,7 @@ class Scheduler:
             self.read_script()
 
     def on_request(self, rid, spec):
-        self.note("request", rid=rid, **spec)
+        self.note("request", rid=rid, while_paused=self.is_paused, **spec)
         if rid.startswith("HEALTH_CHECK") and (self.running or self.queue):
             self.acks.append(rid)
         elif self.script.fail_prefix and rid.startswith(self.script.fail_prefix):
@@ -152,15 +159,23 @@ class Scheduler:
                     self.queue.remove(request)
                 self.end(request.rid, None, "Aborted")
 
-    def on_control(self, call_id, name, timeout):
-        self.note("control", name=name)
+    def on_control(self, call_id, name, fields):
+        self.note("control", name=name, **fields)
         self.publish_load()
         self.wait_while("control_blocked")
         if name == "FlushCache":
-            self.deferred_flush = (call_id, time.monotonic() + timeout)
+            self.deferred_flush = (call_id, time.monotonic() + fields["timeout"])
             self.retry_flush()
-        else:
-            self.send("reply", call_id, not self.script.control_fails, f"{name} done")
+            return
+        fails = self.script.control_fails or (name == "UpdateWeights" and self.script.update_fails)
+        if name in ("Pause", "Continue"):
+            self.is_paused = name == "Pause"
+            if fields.get("mode") == "retract":
+                self.queue, self.running = [*self.running.values(), *self.queue], {}
+            self.publish_load()
+        elif name == "UpdateWeights" and not fails:
+            self.shift = int(Path(fields["model_path"], "shift").read_text())
+        self.send("reply", call_id, not fails, f"{name} done")
 
     def on_freeze(self):
         self.note("freeze")
@@ -171,7 +186,7 @@ class Scheduler:
     def retry_flush(self):
         if self.deferred_flush:
             call_id, deadline = self.deferred_flush
-            idle = not (self.running or self.queue)
+            idle = not (self.running or (self.queue and not self.is_paused))
             if idle or time.monotonic() >= deadline:
                 self.send("reply", call_id, idle and not self.script.control_fails, "")
                 self.deferred_flush = None
@@ -201,7 +216,7 @@ class Scheduler:
             done = request.made == spec["count"]
             if done or spec["stream"] or request.made % 50 == 0:
                 tokens = [
-                    (request.first_token + i) % VOCAB_SIZE
+                    (request.first_token + self.shift + i) % VOCAB_SIZE
                     for i in range(request.sent, request.made)
                 ]
                 rows.append((request.rid, tokens, done))
@@ -230,6 +245,7 @@ class Scheduler:
         self.load_sent_at = time.monotonic()
         waiting = "awaiting_peer" if self.script.waits_on_peer else "queued"
         load = {"running": len(self.running), waiting: len(self.queue), "steps": self.steps}
+        load["is_paused"] = self.is_paused
         self.send("load", {"stamp": time.time(), "prefill_work": self.prefill_work, **load})
 
     def publish_kv_events(self):

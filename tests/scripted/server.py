@@ -25,6 +25,13 @@ class ScriptedServer(Server):
         env = {"PYTHONPATH": str(ROOT), **options.pop("env", {})}
         super().__init__(directory, *engine, *flags, env=env, **options)
 
+    def weights(self, shift):
+        """A folder for an update. A scheduler that loads it adds `shift` to each token."""
+        folder = self.model / f"weights-{shift}"
+        folder.mkdir(exist_ok=True)
+        (folder / "shift").write_text(str(shift))
+        return str(folder)
+
     def finish_loading(self):
         (self.model / "loading").unlink()
 

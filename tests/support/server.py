@@ -1,6 +1,8 @@
 """A server in a process of its own, as a user would start and call it."""
 
+import asyncio
 import contextlib
+import json
 import os
 import secrets
 import signal
@@ -8,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
+from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
 from tests.support.calls import completes, generate_request
 from tests.support.waiting import wait_until
@@ -143,6 +147,31 @@ class Server:
         return self.status_stub.GetStatus(
             status_pb2.GetStatusRequest(), timeout=20, wait_for_ready=True
         )
+
+    def history(self, kind=None):
+        events = self.status_stub.GetHistory(status_pb2.GetHistoryRequest(), timeout=20).events
+        return [event for event in events if kind in (None, event.kind)]
+
+    def command_line(self, *words):
+        """An admin command, as on the server's own machine."""
+        return run_cli(*words, self.health_address)
+
+    def admin(self, operation):
+        """What such a command sends, without the time that it takes to start."""
+        return asyncio.run(call_once(self.status().admin_socket, operation)).message
+
+    def post(self, route, key=None, **body):
+        """The status and the JSON of the reply."""
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        request = urllib.request.Request(
+            self.metrics_url + route, json.dumps(body).encode(), headers
+        )
+        try:
+            response = urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.loads(response.read() or "null")
 
     def states(self):
         return [rank.state for rank in self.status().ranks]

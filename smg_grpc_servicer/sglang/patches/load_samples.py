@@ -2,7 +2,7 @@
 
 SGLang publishes a sample every 15 decode steps, counts no step that takes over 2 s, and does not
 say why a queue waits. With these patches a sample follows every step that ends a tick or more
-after the last, and carries counts of our own.
+after the last, and carries counts of our own. A paused loop goes on publishing.
 """
 
 import time
@@ -10,12 +10,21 @@ from typing import Any
 
 import msgspec
 
-from smg_grpc_servicer.manager.engine import PROBE_PREFIX
+from smg_grpc_servicer.ipc.work import CALL_PREFIX, PROBE_PREFIX
+from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.versions import Sglang
 
 # Named as in our Load. Samples are maps, so SGLang's own readers skip these.
-ADDED_FIELDS: dict[str, Any] = {"steps": 0, "idle_steps": 0, "waits_on_storage": False}
+ADDED_FIELDS: dict[str, Any] = {
+    "steps": 0,
+    "idle_steps": 0,
+    "waits_on_storage": False,
+    "is_paused": False,
+}
+
+
+_REST_WHILE_PAUSED = 0.001
 
 
 def sample_class(sgl: Sglang) -> Any:
@@ -48,7 +57,7 @@ def publish_evidence(sgl: Sglang, tick: float) -> None:
     publisher = _Publisher(sgl, tick)
     _count_steps(sgl, added, publisher)
     _watch_storage(sgl, added)
-    _publish_on_input(sgl, publisher)
+    _publish_on_input(sgl, added, publisher)
 
 
 class _Publisher:
@@ -98,17 +107,24 @@ def _watch_storage(sgl: Sglang, added: dict[str, Any]) -> None:
         run(scheduler)
 
 
-def _publish_on_input(sgl: Sglang, publisher: _Publisher) -> None:
+def _publish_on_input(sgl: Sglang, added: dict[str, Any], publisher: _Publisher) -> None:
     """This sample starts a sleeping rank's clock when its work begins. It also tells a rank that
     is busy with our control call from one that never took the call up."""
-    calls = (
-        *(sgl.FlushCacheReqInput, sgl.ProfileReq),
-        *(sgl.LoadLoRAAdapterReqInput, sgl.UnloadLoRAAdapterReqInput),
-    )
+
+    def is_call(message: Any) -> bool:
+        return (getattr(message, "http_worker_ipc", None) or "").startswith(CALL_PREFIX)
 
     @wrap(sgl.Scheduler, "process_input_requests")
     def publish_first(process: Any, scheduler: Any, messages: list[Any]) -> Any:
-        if messages:
-            is_call = any(isinstance(message, calls) for message in messages)
-            publisher.publish(scheduler, however_soon=is_call)
-        return process(scheduler, messages)
+        if not messages:
+            if added["is_paused"]:
+                publisher.publish(scheduler)
+                # SGLang's paused loop would spin.
+                time.sleep(_REST_WHILE_PAUSED)
+            return process(scheduler, messages)
+        publisher.publish(scheduler, however_soon=any(map(is_call, messages)))
+        result = process(scheduler, messages)
+        if added["is_paused"] != versions.is_paused(scheduler):
+            added["is_paused"] = not added["is_paused"]
+            publisher.publish(scheduler, however_soon=True)
+        return result

@@ -44,7 +44,7 @@ def server(tmp_path_factory, collector):
         server.scrape()
         server.ports_opened_after = time.monotonic() - server.started_at
         server.phase_when_ports_opened = server.status().phase
-        server.admin = [("authorization", f"Bearer {SECRET}")]
+        server.admin_key = [("authorization", f"Bearer {SECRET}")]
         yield server.wait_ready()
 
 

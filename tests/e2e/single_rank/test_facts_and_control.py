@@ -72,17 +72,17 @@ def test_the_tokenizer_archive_is_what_the_router_expects(server):
 def test_a_flush_is_refused_while_a_request_runs(server):
     stream = server.stream(tokens=1000)
     next(stream)
-    refusal = server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin)
+    refusal = server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin_key)
     assert (refusal.success, "in flight" in refusal.message) == (False, True)
     stream.cancel()
     assert server.stub.FlushCache(
-        common.FlushCacheRequest(timeout_s=10), metadata=server.admin
+        common.FlushCacheRequest(timeout_s=10), metadata=server.admin_key
     ).success
 
 
 def test_a_profile_writes_its_trace(server, tmp_path):
     def call(method, request):
-        return getattr(server.stub, method)(request, metadata=server.admin)
+        return getattr(server.stub, method)(request, metadata=server.admin_key)
 
     unwritable = common.StartProfileRequest(output_dir="/proc/no-such-place")
     assert failure(call, "StartProfile", unwritable)[0] == "INVALID_ARGUMENT"
@@ -99,7 +99,7 @@ def test_a_profile_writes_its_trace(server, tmp_path):
 def test_lora_calls_need_lora(server):
     request = pb.LoadLoRAAdapterRequest(lora_id="a", lora_name="a", lora_path="a")
     assert (
-        failure(server.stub.LoadLoRAAdapter, request, metadata=server.admin)[0]
+        failure(server.stub.LoadLoRAAdapter, request, metadata=server.admin_key)[0]
         == "FAILED_PRECONDITION"
     )
 

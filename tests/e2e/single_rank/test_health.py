@@ -59,7 +59,7 @@ def test_freezing_an_idle_scheduler_fails_readiness_until_it_resumes(server):
 
 def test_probes_leave_no_mark_on_sglang(server):
     server.generate()
-    assert server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin).success
+    assert server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin_key).success
 
     def marks():
         series = (
@@ -83,6 +83,8 @@ def test_probes_leave_no_mark_on_sglang(server):
 def test_probes_never_fail_a_flush(server):
     first = server.metric("health_signals_total", kind="request_backed")
     holds_until(
-        lambda: server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin).success,
+        lambda: (
+            server.stub.FlushCache(common.FlushCacheRequest(), metadata=server.admin_key).success
+        ),
         lambda: server.metric("health_signals_total", kind="request_backed") >= first + 3,
     )

@@ -1,0 +1,1 @@
+"""An operator's calls on a running server: their names, their doors and their effects."""

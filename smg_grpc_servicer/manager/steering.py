@@ -1,0 +1,169 @@
+"""Pausing the schedulers, and giving them new weights.
+
+The gate closes first and opens last, so that no request starts in between. Probes stop before
+anything is sent, since a paused scheduler would hold one for ever, and no cache can be flushed
+under one. Each method is the `steps` of one control call.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from smg_grpc_servicer.errors import FatalError, RequestError, cannot, quoted
+from smg_grpc_servicer.ipc.calls import Continue, FlushCache, Pause, Result, UpdateWeights
+from smg_grpc_servicer.ipc.reports import Steered
+from smg_grpc_servicer.ipc.work import Detail, Finish
+from smg_grpc_servicer.manager.control import ControlCalls
+from smg_grpc_servicer.manager.engine import Engine
+from smg_grpc_servicer.manager.ranks import Ranks
+from smg_grpc_servicer.manager.requests import RequestTable
+from smg_grpc_servicer.recovery.stamps import stamp_of
+from smg_grpc_servicer.waiting import wait_for
+
+
+class Steering:
+    def __init__(
+        self,
+        engine: Engine,
+        table: RequestTable,
+        ranks: Ranks,
+        control: ControlCalls,
+        stall_timeout: float,
+    ) -> None:
+        self._engine = engine
+        self._table = table
+        self._ranks = ranks
+        self._control = control
+        self._stall_timeout = stall_timeout
+        self.state = Steered()
+        self.on_change: Callable[[], None] = lambda: None
+        # What the model's files were like when they were loaded.
+        self.stamp = stamp_of(self.model_path)
+        # A call that has overrun its turn may still wait for a reply.
+        self._is_busy = False
+
+    @property
+    def model_path(self) -> str:
+        first: str = self._engine.facts.model_info.get("model_path", "")
+        return self.state.weights.model_path if self.state.weights else first
+
+    async def restore(self, earlier: Steered) -> None:
+        """Before a new engine's warm-up. `pause_again` follows it."""
+        self.state = replace(earlier, damage="")
+        if weights := earlier.weights:
+            self.stamp = stamp_of(weights.model_path)
+            if not (result := await self._control.broadcast(weights)).success:
+                raise FatalError(f"cannot load {quoted(weights.model_path)}: {result.message}")
+        self._table.gate.is_closed = self._table.gate.passes_warmups = bool(earlier.pause)
+
+    async def pause_again(self) -> Result:
+        self._table.gate.passes_warmups = False
+        if self.state.pause:
+            await self._halt(Pause("retract"))
+        return Result()
+
+    async def perform(self, operation: Pause | Continue | UpdateWeights) -> Result:
+        if self._is_busy:
+            raise RequestError("FAILED_PRECONDITION", "an earlier pause or update is still running")
+        self._is_busy = True
+        try:
+            await asyncio.to_thread(self._engine.check, operation)
+            if isinstance(operation, Continue):
+                return await self._continue(operation)
+            self._table.gate.is_closed = True
+            if isinstance(operation, Pause):
+                return await self._pause(operation)
+            return await self._update(operation)
+        finally:
+            self._is_busy = False
+            if not self.state.pause:
+                self._ranks.allow_pause(False)
+                self._ranks.sends_probes = True
+                self._table.open_gate()
+            self.on_change()
+
+    async def _pause(self, pause: Pause) -> Result:
+        if any(tracker.evidence.load_is_missing for tracker in self._ranks.trackers):
+            raise cannot("without its load samples, a paused rank would be taken for a hung one")
+        if pause.mode == "abort":
+            await self._abort_all()
+        # Retracting nothing costs nothing, and ends the overlap scheduler's last step.
+        keeps_caches = pause.mode == "in_place" and self._table.in_schedulers
+        await self._halt(pause if keeps_caches else Pause("retract"))
+        self.state.pause = pause.mode
+        return Result(message="paused")
+
+    async def _continue(self, order: Continue) -> Result:
+        if self.state.pause:
+            await self._control.broadcast(order)
+            self.state.pause = ""
+        return Result(message="generation goes on")
+
+    async def _update(self, update: UpdateWeights) -> Result:
+        if update.abort_all_requests:
+            await self._abort_all()
+        await self._make_way(update)
+        # Before the load, so that a cache that cannot be flushed leaves the old weights in place.
+        if update.flush_cache:
+            flush = FlushCache(0 if self.state.pause else self._stall_timeout)
+            if not (await self._control.broadcast(flush)).success:
+                raise cannot(
+                    "the cache is in use: pause with mode retract or abort, or let the requests "
+                    "finish. Nothing has changed"
+                )
+        result = await self._load(update)
+        if result.success and update.keep_pause and not self.state.pause:
+            await self._pause(Pause("retract"))
+        return result
+
+    async def _make_way(self, update: UpdateWeights) -> None:
+        table, patience = self._table, self._control.budget(update)
+        if not self.state.pause:
+            if not await wait_for(lambda: not table.in_schedulers, patience):
+                raise RequestError(
+                    "DEADLINE_EXCEEDED",
+                    f"{table.in_schedulers} requests still run after {patience:g} s. "
+                    "Nothing has changed",
+                )
+            await self._stop_probes()
+        elif not table.in_schedulers:
+            # Those that ended during a pause in place are still in the schedulers' batches.
+            await self._control.broadcast(Pause("retract"))
+
+    async def _load(self, update: UpdateWeights) -> Result:
+        stamp = stamp_of(update.model_path)
+        replies = await self._control.gather(update)
+        result = self._control.combine(replies)
+        if result.success:
+            version = update.weight_version or (
+                self.state.weights and self.state.weights.weight_version
+            )
+            self.state.weights = replace(update, weight_version=version or None)
+            self.state.damage, self.stamp = "", stamp
+            return Result(message="the weights are updated")
+        # After a failure SGLang reads the old files again.
+        old_files_changed = stamp_of(self.model_path) != self.stamp
+        if old_files_changed or any(reply.success or reply.is_damaged for reply in replies):
+            self.state.damage = f"ranks may hold different weights: {result.message}"
+            self._table.fail_all(RequestError("UNAVAILABLE", self.state.damage))
+            raise RequestError("DATA_LOSS", self.state.damage)
+        raise cannot(result.message)
+
+    async def _abort_all(self) -> None:
+        table = self._table
+        if not self.state.pause:
+            # A scheduler's own last row has the tokens that it was holding back.
+            for rid in table.begun():
+                self._engine.abort(rid)
+            await wait_for(lambda: not table.in_schedulers, self._stall_timeout)
+        table.end(table.begun(), Detail(finish=Finish("abort")))
+
+    async def _halt(self, pause: Pause) -> None:
+        await self._stop_probes()
+        self._ranks.allow_pause(True)
+        await self._control.broadcast(pause)
+
+    async def _stop_probes(self) -> None:
+        self._ranks.sends_probes = False
+        await wait_for(lambda: not self._ranks.has_probes_out, self._stall_timeout / 4)

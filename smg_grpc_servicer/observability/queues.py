@@ -1,0 +1,23 @@
+"""How many requests wait for each rank, also while its scheduler cannot say."""
+
+from smg_grpc_servicer.health.evidence import RankEvidence
+
+# An idle scheduler that sleeps publishes once a second.
+_STALE_AFTER = 1.25
+
+
+def queue_depths(
+    evidence: list[RankEvidence], unfinished: int, now: float, *, is_gated: bool
+) -> list[int]:
+    """`unfinished` counts the workers' samples. Those that no load sample shows are shared among
+    the ranks that take nothing in, since all others would have shown them by now."""
+    depths, deaf = [], []
+    for position, rank in enumerate(evidence):
+        load = rank.load
+        depths.append(load.report.get("num_waiting_reqs", load.queued) if load else 0)
+        unfinished -= depths[-1] + (load.running if load else 0)
+        if is_gated or load is None or now - rank.load_at > _STALE_AFTER:
+            deaf.append(position)
+    for turn, position in enumerate(deaf):
+        depths[position] += (max(0, unfinished) + turn) // len(deaf)
+    return depths

@@ -1,0 +1,121 @@
+"""A server's end: the signals that ask for it, the drain, and the order in which processes go."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.ipc.link import Link
+from smg_grpc_servicer.ipc.reports import Stop
+from smg_grpc_servicer.logs import TIME_FORMAT
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.supervisor.monitor import Monitor
+from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.supervisor.processes import Processes
+from smg_grpc_servicer.waiting import wait_for
+
+logger = logging.getLogger(__name__)
+
+# Seconds that each gets to exit by itself.
+_WORKER_GRACE = 1.5
+_SCHEDULER_GRACE = 3.0
+_SHUT_DOWN = "the server has shut down"
+
+
+class Ending:
+    def __init__(
+        self,
+        settings: Settings,
+        monitor: Monitor,
+        pool: WorkerPool,
+        processes: Processes,
+        publish: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._monitor = monitor
+        self._lifecycle = monitor.lifecycle
+        self._pool = pool
+        self._processes = processes
+        self._publish = publish
+        self._has_begun = asyncio.Event()
+        self._second_signal: int | None = None
+        self._failed_at = ""
+        # From here on we end the processes ourselves, and their ends mean nothing.
+        self.is_stopping = False
+
+    def listen_for_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, number)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, self._begin_draining)
+
+    def fail(self, cause: str) -> None:
+        if not self.is_stopping:
+            self._failed_at = self._failed_at or time.strftime(TIME_FORMAT)
+            self._lifecycle.fail(cause, time.monotonic())
+            self._has_begun.set()
+            self._publish()
+
+    async def drained(self) -> None:
+        """Waits for a signal or a failure, and then for the requests."""
+        await self._has_begun.wait()
+        settings, lifecycle = self._settings, self._lifecycle
+        if not lifecycle.has_served:
+            return
+
+        def cut_short() -> bool:
+            return bool(lifecycle.failure) or self.is_stopping
+
+        await self.wait(cut_short, settings.drain_delay)
+        self._monitor.accepts_while_draining = False
+        self._publish()
+
+        def is_drained() -> bool:
+            # A follower's schedulers serve node 0's streams, of which it knows nothing.
+            return cut_short() or (self._pool.is_drained and not settings.is_follower)
+
+        if not await self.wait(is_drained, settings.drain_timeout) and self._pool.in_flight:
+            logger.warning("ending %d requests that have not finished", self._pool.in_flight)
+
+    async def stop(self, manager: Link | None) -> None:
+        # A hung engine would not read the order to exit.
+        is_live = self._monitor.judge(time.monotonic()).services["liveness"].serving
+        self.is_stopping = True
+        self._pool.stop(self._lifecycle.failure or _SHUT_DOWN)
+
+        def none_left(role: str) -> bool:
+            return all(process.role != role for process in self._processes.watched.values())
+
+        await self.wait(lambda: none_left("worker"), _WORKER_GRACE)
+        if manager is not None and is_live and self._pool.engine_is_loaded:
+            manager.send(Stop(_SHUT_DOWN))
+            await self.wait(lambda: none_left("scheduler"), _SCHEDULER_GRACE)
+
+    async def wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        """A second signal ends every wait."""
+        await wait_for(lambda: condition() or self._second_signal is not None, seconds)
+        return condition()
+
+    def exit_code(self) -> int:
+        """Raises FatalError with the cause of a failure."""
+        if self._lifecycle.failure:
+            error = FatalError(self._lifecycle.failure)
+            if self._lifecycle.has_served:
+                lost = self._pool.lost_requests
+                error.context = f"[{self._failed_at} supervisor] requests lost: {lost}; "
+            raise error
+        return 0 if self._second_signal is None else 128 + self._second_signal
+
+    def _on_signal(self, number: int) -> None:
+        if self._has_begun.is_set():
+            self._second_signal = number
+        self._begin_draining()
+
+    def _begin_draining(self) -> None:
+        """SIGHUP comes straight here: a terminal that closes may send it twice."""
+        self._lifecycle.enter("draining", time.monotonic())
+        self._publish()
+        self._has_begun.set()

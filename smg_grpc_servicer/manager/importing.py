@@ -10,9 +10,11 @@ def postpone_collections() -> None:
     gc.set_threshold(*_RARE)
 
 
-def resume_collections() -> None:
+def resume_collections(*, in_a_hurry: bool = False) -> None:
+    """A hurry saves a second, and keeps the imports' garbage."""
     if gc.get_threshold() == _RARE:
-        gc.collect()
+        if not in_a_hurry:
+            gc.collect()
         # What the imports made stays, so later collections need not walk it.
         gc.freeze()
         gc.set_threshold(*_USUAL)

@@ -62,7 +62,7 @@ def preload(role: Role) -> None:
     if role == "scheduler":
         importlib.import_module("sglang.srt.models.registry")
     importlib.import_module("smg_grpc_servicer.sglang.launch")
-    resume_collections()
+    resume_collections(in_a_hurry=role == "scheduler")
 
 
 def _recipes_path(instance: Instance, parent: str) -> Path:

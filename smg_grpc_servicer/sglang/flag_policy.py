@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
 from smg_grpc_servicer.sglang.versions import Sglang
 
 logger = logging.getLogger(__name__)
@@ -98,6 +98,11 @@ def check_flags(sgl: Sglang, server_args: Any) -> None:
     for reason, names in WITHOUT_EFFECT.items():
         if ignored := [_option(name) for name in names if name in given]:
             logger.warning("ignoring %s: %s", ", ".join(ignored), reason)
+
+
+def check_restarts(server_args: Any, engine_restarts: int) -> None:
+    if engine_restarts and server_args.nnodes > 1:
+        raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
 
 
 def _option(name: str) -> str:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError, one_line
+from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.manager.importing import resume_collections
@@ -89,8 +89,7 @@ def _as_fatal(doing: str) -> Iterator[None]:
 def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) -> None:
     sgl.configure_logger(server_args)
     flag_policy.check_flags(sgl, server_args)
-    if instance.settings.engine_restarts and server_args.nnodes > 1:
-        raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
+    flag_policy.check_restarts(server_args, instance.settings.engine_restarts)
     cpu.share_cores(server_args)
     server_args.resolve_once()
     needed_flags.add_needed_flags(sgl, server_args)

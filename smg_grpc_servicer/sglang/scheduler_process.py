@@ -60,7 +60,7 @@ class SchedulerMain:
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return
-        resume_collections()
+        resume_collections(in_a_hurry=True)
         threading.stack_size(_THREAD_STACK_BYTES)
         CrashReporter(self.instance, name).listen_to(
             sgl.Scheduler.__module__, sgl.WatchdogRaw.__module__

@@ -9,8 +9,9 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.calls import completes, failure
-from tests.support.models import tiny_gpt2
+from tests.support.models import greedy_reference, reference_model, retrained, tiny_gpt2, tiny_llama
 from tests.support.server import Server, nothing_left_of
+from tests.support.steering import PROMPT, check_a_kill, check_a_pause, check_an_update
 from tests.support.waiting import holds_until, wait_until
 
 STALL, HANG = 2, 5
@@ -66,10 +67,13 @@ def check_round_robin_ignores_probes(server):
     assert hits == [False, False, True]
 
 
-def test_health_signals_and_drain_without_a_tokenizer(tmp_path):
-    flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1)
-    with Server(tmp_path, "--model-path", tiny_gpt2(), *flags) as server:
+def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_path):
+    flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1, "--engine-restarts", 1)
+    with Server(tmp_path, "--model-path", tiny_llama(), *flags) as server:
         server.wait_ready()
+        new = retrained(tiny_llama(), tmp_path / "new")
+        new_tokens = greedy_reference(reference_model(new), PROMPT, 8)
+        server.wait_standby()
         wait_until(lambda: server.metric("health_signals_total", dp_rank=1, kind="request_backed"))
         silent = {"tokens": 1000, "sampling": {"stream_interval": 1000}, "data_parallel_rank": 1}
         holds_until(
@@ -79,6 +83,10 @@ def test_health_signals_and_drain_without_a_tokenizer(tmp_path):
             lambda: server.metric("health_signals_total", dp_rank=1, kind="requestless"),
         )
         assert failure(server.stream, sampling={"stop": ["x"]})[0] == "INVALID_ARGUMENT"
+        check_a_pause(server, "retract", 0.5)
+        check_an_update(server, new, new_tokens)
+        check_a_kill(server)
+        assert "starts anew" not in server.log
 
         streams = [server.stream(tokens=1000, data_parallel_rank=rank) for rank in (0, 1)]
         for stream in streams:

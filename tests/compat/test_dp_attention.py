@@ -6,10 +6,13 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.ipc import calls
 from tests.support.faults import FaultyServer
 from tests.support.models import distilgpt2, tiny_qwen3
+from tests.support.readers import Reader
 from tests.support.router import Router
 from tests.support.server import free_ports, nothing_left_of
+from tests.support.steering import check_a_kill, check_a_pause
 from tests.support.waiting import holds_for, holds_until, wait_until
 
 STALL = 2
@@ -21,6 +24,7 @@ def server(tmp_path_factory):
         *("--model-path", tiny_qwen3(), "--served-model-name", "tiny", "--stall-timeout", STALL),
         *("--tp-size", 2, "--attn-dp-size", 2, "--dist-init-addr", f"127.0.0.1:{free_ports(16)}"),
         *("--max-running-requests", 16, "--load-balance-method", "total_tokens"),
+        *("--engine-restarts", 1, "--standby", "off"),
     )
     with FaultyServer(
         tmp_path_factory.mktemp("dp"),
@@ -88,10 +92,25 @@ def test_a_dp_aware_router_sees_two_ranks_and_all_requests_succeed(server, tmp_p
         assert [router.status_of("/v1/completions", **body) for _ in range(8)] == [200] * 8
 
 
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_pause(server, mode):
+    check_a_pause(server, mode, STALL + 1, tokens=30)
+
+
+def test_an_update_beside_a_stream_and_a_restart(server):
+    stream = Reader(server.stream(tokens=50, data_parallel_rank=1))
+    wait_until(lambda: stream.responses)
+    server.admin(calls.UpdateWeights(tiny_qwen3()))
+    assert stream.completes()[0].completion_tokens == 50
+    check_a_kill(server, tokens=50)
+    assert "starts anew" not in server.log
+
+
 def test_a_controller_that_raises_ends_the_server_with_its_cause(server):
     with nothing_left_of(server):
         server.inject(controller_raises="no route")
         began = time.monotonic()
         holds_until(lambda: time.monotonic() - began < 3 * STALL, server.process.poll)
     assert server.process.returncode == 1
-    assert server.log.endswith("error: data-parallel controller crashed: RuntimeError: no route\n")
+    cause = "error: data-parallel controller crashed: RuntimeError: no route; the 1 --engine-"
+    assert cause in server.log.splitlines()[-1]

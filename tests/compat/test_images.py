@@ -11,9 +11,11 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from transformers import AutoProcessor, Qwen2VLForConditionalGeneration
 
+from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure, generate_request
-from tests.support.models import tiny_qwen_vl
+from tests.support.models import retrained, tiny_qwen_vl
 from tests.support.namespaces import needs_unshare, with_own_shm
+from tests.support.readers import Reader, stays_live_until_read
 from tests.support.server import CLI, Server
 from tests.support.waiting import wait_until
 
@@ -24,7 +26,7 @@ TOKENS = 5
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ("--model-path", tiny_qwen_vl(), "--tp-size", 2, "--mm-attention-backend", "sdpa")
-    flags += ("--warmup-features", "on")
+    flags += ("--warmup-features", "on", "--engine-restarts", 1, "--standby", "off")
     with Server(
         tmp_path_factory.mktemp("vision"), *flags, command=(*with_own_shm("256m"), *CLI, "serve")
     ) as server:
@@ -190,3 +192,18 @@ def test_vision_markers_without_an_image_are_only_text(server):
     request = image_request(prepare("red"))
     request.tokenized.input_ids.extend([50259, 50258, 50259])
     assert failure(server.stub.Generate, request)[0] == "INVALID_ARGUMENT"
+
+
+def test_image_streams_outlive_a_rank_and_the_new_engine_has_the_newest_weights(server, tmp_path):
+    request = image_request(prepare("red", "blue"), 300, sampling={"n": 2})
+    old = answers(server, request)
+    server.admin(calls.UpdateWeights(retrained(tiny_qwen_vl(), tmp_path / "new")))
+    expected = answers(server, request)
+    assert expected != old
+    reader = Reader(server.stub.Generate(request, timeout=300))
+    wait_until(lambda: len(reader.tokens()) > 3)
+    server.kill(position=1)
+    stays_live_until_read(server, [reader], 200)
+    assert [list(each.output_ids) for each in reader.completes()] == expected
+    wait_until(lambda: server.metric("requests_resumed_total") == 1)
+    assert "starts anew" not in server.log

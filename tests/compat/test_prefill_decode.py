@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure
 from tests.support.faults import FaultyServer
 from tests.support.models import (
@@ -15,6 +16,7 @@ from tests.support.models import (
     reference_model,
     tiny_llama,
 )
+from tests.support.readers import Reader
 from tests.support.router import Router
 from tests.support.server import free_ports
 from tests.support.waiting import holds_for, wait_until
@@ -39,11 +41,16 @@ def pair(tmp_path_factory):
         return FaultyServer(directory, *flags, env={"SGLANG_HOST_IP": "127.0.0.1"})
 
     with (
-        start("prefill", "--dp-size", 2) as prefill,
+        start("prefill", "--dp-size", 2, "--engine-restarts", 1) as prefill,
         # The default backup pins its memory with CUDA.
-        start("decode", "--disaggregation-decode-retraction-backup", "none") as decoder,
+        start(
+            *("decode", "--disaggregation-decode-retraction-backup", "none"),
+            *("--engine-restarts", 1, "--standby", "off"),
+        ) as decoder,
     ):
-        yield SimpleNamespace(prefill=prefill.wait_ready(), decode=decoder.wait_ready(), port=port)
+        yield SimpleNamespace(
+            prefill=prefill.wait_ready().wait_standby(), decode=decoder.wait_ready(), port=port
+        )
 
 
 def peer(pair, room):
@@ -92,3 +99,34 @@ def test_a_prefill_server_whose_numbers_are_not_finite_is_not_ready(pair):
     with pair.prefill.fault(nan=True):
         wait_until(lambda: "not finite" in pair.prefill.reason("readiness"), 2 * STALL + 1)
     pair.prefill.wait_ready(10)
+
+
+def through_both(pair, room):
+    decoding = pair.decode.stream(encode(TEXT), disaggregated_params=peer(pair, room), timeout=20)
+    pair.prefill.generate(encode(TEXT), disaggregated_params=peer(pair, room), timeout=20)
+    return list(completes(decoding)[0].output_ids)
+
+
+def test_both_pause_and_take_an_update(pair):
+    assert "decode server" in pair.decode.command_line("pause", "--mode", "retract").stderr
+    for server in (pair.prefill, pair.decode):
+        server.admin(calls.Pause("abort"))
+        server.admin(calls.UpdateWeights(tiny_llama()))
+    servers = (pair.prefill, pair.decode)
+    holds_for(
+        lambda: {state for each in servers for state in each.states()} == {"paused"}, STALL + 1
+    )
+    for server in servers:
+        server.admin(calls.Continue())
+    assert through_both(pair, 20) == expected()
+
+
+@pytest.mark.parametrize(("side", "room"), [("prefill", 30), ("decode", 40)])
+def test_a_side_restarts_and_only_its_transfers_end(pair, side, room):
+    assert [through_both(pair, room + rank) for rank in (0, 1)] == [expected()] * 2
+    waiting = Reader(pair.decode.stream(encode(TEXT), disaggregated_params=peer(pair, room + 2)))
+    wait_until(lambda: pair.decode.states() == ["waiting_on_peer"])
+    getattr(pair, side).kill()
+    assert waiting.status() == "UNAVAILABLE"
+    getattr(pair, side).wait_ready()
+    assert [through_both(pair, room + 4 + rank) for rank in (0, 1)] == [expected()] * 2

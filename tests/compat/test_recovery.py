@@ -55,7 +55,9 @@ def server(tmp_path_factory):
         *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", 8),
         *("--lora-target-modules", "o_proj", "--enable-return-hidden-states", "--enable-metrics"),
     )
-    with FaultyServer(tmp_path_factory.mktemp("recovery"), *flags, plugins=["unpinned"]) as server:
+    # For speed: the model's threads would spin while a standby imports on their cores.
+    options = {"plugins": ["unpinned"], "env": {"OMP_NUM_THREADS": "1"}}
+    with FaultyServer(tmp_path_factory.mktemp("recovery"), *flags, **options) as server:
         adapter = pb.LoadLoRAAdapterRequest(
             lora_id="later", lora_name="later", lora_path=f"{tiny_llama()}/adapter"
         )

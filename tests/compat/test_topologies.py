@@ -8,12 +8,11 @@ from smg_grpc_proto.generated.common_pb2 import FlushCacheRequest
 
 from smg_grpc_servicer.proto.status_pb2 import GetShmNamespaceRequest
 from tests.support.calls import failure, generate_request
-from tests.support.models import greedy_reference, reference_model, tiny_gpt2, tiny_llama
+from tests.support.models import greedy_reference, reference_model, retrained, tiny_gpt2, tiny_llama
 from tests.support.namespaces import AS_PID_1, needs_unshare
 from tests.support.server import CLI, Server, files_of, free_ports
+from tests.support.steering import PROMPT, check_a_pause, check_an_update
 from tests.support.waiting import holds_for, wait_until
-
-PROMPT = [11, 222, 3333, 44]
 
 
 def expected(model):
@@ -65,6 +64,10 @@ def test_two_nodes_on_loopback(tmp_path):
     ):
         assert list(leader.wait_ready().generate(PROMPT).output_ids) == expected(tiny_llama())
         assert follower.wait_ready().metric("phase", phase="serving") == 1
+        for node, words in ((leader, "needs a server on one node"), (follower, "follows node 0")):
+            assert words in node.command_line("restart-engine").stderr
+        new = retrained(tiny_llama(), tmp_path / "new")
+        check_an_update(leader, new, expected(new), tokens=20)
         (scheduler,) = follower.pids("scheduler")
         os.kill(scheduler, signal.SIGKILL)
         assert follower.wait_exit() == 1
@@ -89,3 +92,6 @@ def test_pipeline_parallelism(tmp_path):
         with server.frozen("scheduler", 1):
             wait_until(lambda: server.states() == ["stalled"], 4)
         assert server.wait_ready(10).stub.FlushCache(FlushCacheRequest(timeout_s=10)).success
+        check_a_pause(server, "retract", 3, tokens=100)
+        new = retrained(tiny_llama(), tmp_path / "new")
+        check_an_update(server, new, expected(new), tokens=20)

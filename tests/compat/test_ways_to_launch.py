@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -11,9 +13,19 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure
-from tests.support.models import CPU_FLAGS, distilgpt2, encode, greedy_reference, reference_model
+from tests.support.models import (
+    CPU_FLAGS,
+    distilgpt2,
+    encode,
+    greedy_reference,
+    reference_model,
+    retrained,
+)
+from tests.support.readers import Reader
 from tests.support.server import ROOT, Server, nothing_left_of
+from tests.support.steering import PROMPT, check_a_pause, check_an_update
 from tests.support.waiting import wait_until
 
 UV = ROOT / ".tools" / "uv" / "bin" / "uv"
@@ -25,13 +37,22 @@ def uv(*arguments):
 
 @pytest.fixture(scope="module")
 def installs(tmp_path_factory):
-    """The bin folders of two environments, each with the `sglang` extra, by SGLang's version."""
-    directory = tmp_path_factory.mktemp("installs")
+    """The bin folders of two environments, each with the `sglang` extra, by SGLang's version.
+
+    They are kept between runs. Only this package is installed anew.
+    """
+    directory = tmp_path_factory.mktemp("wheel")
     uv("build", "--wheel", "--out-dir", directory, ROOT)
     sources = {"0.5.23": next(directory.glob("*.whl")).as_uri(), "0.5.21": f"git+{ROOT.as_uri()}"}
+    folders = {version: ROOT / ".tools" / "installs" / version for version in sources}
     for version, source in sources.items():
-        uv("venv", "--python", sys.executable, directory / version)
-        install = ("pip", "install", "--python", directory / version / "bin" / "python")
+        folder, wanted = folders[version], (ROOT / "pyproject.toml").read_text()
+        install = ("pip", "install", "--python", folder / "bin" / "python")
+        stamp = folder / "built-for"
+        if stamp.exists() and stamp.read_text() == wanted:
+            uv(*install, "--no-deps", "--reinstall", f"smg-grpc-servicer @ {source}")
+            continue
+        uv("venv", "--clear", "--python", sys.executable, folder)
         # Of the three versions, only this one installs whole without a GPU.
         uv(
             *install,
@@ -40,9 +61,8 @@ def installs(tmp_path_factory):
             "sglang==0.5.23",
         )
         uv(*install, "--no-deps", f"sglang=={version}")
-    yield {version: directory / version / "bin" for version in sources}
-    for version in sources:
-        subprocess.run(["rm", "-rf", directory / version], check=True)
+        stamp.write_text(wanted)
+    return {version: folder / "bin" for version, folder in folders.items()}
 
 
 def post(server, route, **body):
@@ -58,6 +78,7 @@ def launched(installs, tmp_path_factory):
     flags = ("--model-path", distilgpt2(), "--enable-metrics", "--chunked-prefill-size", 8)
     # The warm-up's prompt takes several chunks.
     env = {"SMG_SERVICER_STALL_TIMEOUT": "2", "SMG_SERVICER_WARMUP_PROMPT_LENGTHS": "128"}
+    env |= {"SMG_SERVICER_ENGINE_RESTARTS": "1", "SMG_SERVICER_STANDBY": "off"}
     with contextlib.ExitStack() as running:
         servers = {}
         for version, switch in (("0.5.23", "--smg-grpc-mode"), ("0.5.21", "--grpc-mode")):
@@ -106,9 +127,49 @@ def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
     assert post(server, "/start_profile", output_dir=str(tmp_path), activities=["CPU"]) == 200
     assert post(server, "/stop_profile") == 200
     assert list(tmp_path.glob("*.trace.json.gz"))
-    with nothing_left_of(server):
-        server.process.terminate()
-        assert server.wait_exit() == 0
+    check_a_pause(server, "retract", 2.5, tokens=20)
+    new = retrained(distilgpt2(), tmp_path / "new")
+    check_an_update(server, new, greedy_reference(reference_model(new), PROMPT, 4), tokens=10)
+    server.admin(calls.UpdateWeights(distilgpt2()))
+
+
+def test_both_continue_after_a_kill_but_for_penalties(launched):
+    stops = {"ignore_eos": False, "stop_token_ids": [9], "logit_bias": {"9": 99}}
+    kinds = [
+        {"return_logprob": True},
+        {"sampling": stops | {"min_new_tokens": 30}},
+        {"sampling": {"regex": "(ab|cd){20}[0-9]{200}"}},
+    ]
+
+    def begin(server, fields):
+        return Reader(server.stream(PROMPT, 40, timeout=300, **fields))
+
+    def seen(reader):
+        (complete,) = reader.completes()
+        return reader.tokens(), list(complete.output_logprobs.token_ids)
+
+    cases = []
+    for server in launched.values():
+        cases.append((server, [seen(reader) for reader in [begin(server, each) for each in kinds]]))
+    running = []
+    for server, _ in cases:
+        readers = [begin(server, each) for each in (*kinds, {"sampling": {"presence_penalty": 1}})]
+        wait_until(lambda readers=readers: all(reader.responses for reader in readers), 30)
+        running.append(readers)
+        for pid in server.pids("scheduler"):
+            os.kill(pid, signal.SIGKILL)
+    for (server, expected), (*readers, penalized) in zip(cases, running, strict=True):
+        assert list(map(seen, readers)) == expected
+        assert (penalized.status(), "penalties" in penalized.call.details()) == (
+            "UNAVAILABLE",
+            True,
+        )
+        wait_until(lambda server=server: server.metric("requests_resumed_total") == len(kinds))
+        assert "starts anew" not in server.log
+    for server in launched.values():
+        with nothing_left_of(server):
+            server.process.terminate()
+            assert server.wait_exit() == 0
 
 
 def test_sglang_serve_runs_us(installs, tmp_path):

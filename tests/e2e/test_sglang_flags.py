@@ -67,6 +67,13 @@ def test_flags_that_would_give_wrong_answers_are_refused(sgl, flags, error):
         check(sgl, *flags)
 
 
+def test_restarts_are_refused_on_several_nodes(sgl):
+    args = sgl.prepare_server_args(["--model-path", "m", "--nnodes", "2"])
+    flag_policy.check_restarts(args, 0)
+    with pytest.raises(FatalError, match="--engine-restarts needs a server on one node"):
+        flag_policy.check_restarts(args, 1)
+
+
 def test_the_rust_server_is_refused():
     flag_policy.refuse_rust_server({"SGLANG_RUST_SERVER": "0"})
     with pytest.raises(FatalError, match="SGLANG_RUST_SERVER"):

@@ -151,6 +151,22 @@ def test_an_embedding_that_is_not_finite_is_a_fault(sgl):
     assert [detail.finish.fault for *_, detail in rows] == [None, "nan"]
 
 
+@pytest.mark.parametrize(("made", "code"), [(6, None), (1, "UNAVAILABLE")])
+def test_a_continuation_that_starts_afresh_is_stopped(sgl, made, code):
+    fields = msgspec.structs.fields(sgl.BatchTokenIDOutput)
+    given = {"rids": ["r"], "finished_reasons": [None], "completion_tokens": [made]}
+    given |= {"output_ids_flat": array("q", [5]), "output_ids_offsets": [0, 1]}
+    batch = sgl.BatchTokenIDOutput(**{each.name: None for each in fields if each.required} | given)
+    rows, aborts = [], []
+    outputs = Outputs(
+        sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), aborts.append
+    )
+    outputs.continued["r"] = 5
+    outputs.dispatch(batch)
+    ((_, _, detail),) = rows
+    assert (detail and detail.finish.code, len(aborts)) == (code, bool(code))
+
+
 def test_active_ranks_go_back_to_the_controller(sgl):
     message = sgl.ActiveRanksOutput(status=[True, False])
     assert translate(sgl, message) == [message]

@@ -168,3 +168,15 @@ def encode(text):
 
 def decode(ids):
     return tokenizer_of(distilgpt2()).decode(list(ids))
+
+
+def retrained(model, folder):
+    """A copy of the model with other weights."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(model, folder)
+    path = Path(folder, "model.safetensors")
+    weights = {name: each.flip(-1) for name, each in load_file(path).items()}
+    path.unlink()
+    save_file(weights, path, {"format": "pt"})
+    return str(folder)

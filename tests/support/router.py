@@ -43,6 +43,11 @@ class Router:
             return True
         return False
 
+    def is_listening(self):
+        with contextlib.suppress(OSError):
+            return bool(self.get("/workers"))
+        return False
+
     def wait_ready(self):
         wait_until(self.is_ready, 60)
         return self

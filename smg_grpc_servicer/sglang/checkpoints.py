@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _SUFFIXES = {
     **dict.fromkeys(("safetensors", "fastsafetensors", "mistral"), (".safetensors",)),
     "pt": (".pt",),
 }
+_SHARD = re.compile(r"-\d+-of-(\d+\.\w+)$")
 _SHAPES_THE_WEIGHTS = re.compile(
     r"model_type|(hidden|intermediate|vocab)_size|head_dim|n_(embd|layer|head)"
     r"|num_(hidden_layers|attention_heads|key_value_heads)|(num|n)_\w*experts"
@@ -46,7 +48,11 @@ def check_checkpoint(update: UpdateWeights, usual_format: str, shape: dict[str, 
         raise invalid(f"load_format must be one of {', '.join(_SUFFIXES)}, not {load_format}")
     try:
         _check_files(Path(update.model_path), _SUFFIXES[load_format])
-        for key, value in shape_of(update.model_path).items():
+        # SGLang skips the tensors that it does not know, so another model's would pass for loaded.
+        found = shape_of(update.model_path)
+        if shape and not found:
+            raise ValueError("it has no config.json to show that it holds the same model")
+        for key, value in found.items():
             if None not in (value, shape.get(key)) and value != shape[key]:
                 raise ValueError(f"its {key} is {value}, and the running model's is {shape[key]}")
     except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -58,6 +64,10 @@ def _check_files(folder: Path, suffixes: tuple[str, ...]) -> None:
     names = {path.name for path in folder.iterdir() if path.suffix in suffixes}
     if not names:
         raise ValueError(f"it has no {' or '.join(suffixes)} file")
+    shards = Counter(match[1] for name in names if (match := _SHARD.search(name)))
+    for of_how_many, count in shards.items():
+        if count < (total := int(of_how_many.partition(".")[0])):
+            raise ValueError(f"it has only {count} of its {total} shards")
     index = folder / "model.safetensors.index.json"
     if ".safetensors" in suffixes and index.exists():
         listed = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())

@@ -50,6 +50,8 @@ def replicas(tmp_path_factory):
 @pytest.fixture(scope="module")
 def router(replicas, tmp_path_factory):
     flags = ("--policy", "round_robin", "--model-path", distilgpt2(), "--enable-rl")
+    # Workers that are added by its API, as a label needs, are otherwise taken for HTTP ones.
+    flags += ("--enable-igw",)
     # As the chart sets it. By default a replica whose requests failed is left alone for a minute.
     flags += ("--cb-timeout-duration-secs", STALL)
     with Router(tmp_path_factory.mktemp("router"), None, *flags) as router:
@@ -167,13 +169,20 @@ def test_a_bad_folder_changes_nothing(replicas, tmp_path):
     cut_off.write_bytes(cut_off.read_bytes()[:-100])
     without_config = Path(retrained(tiny_gpt2(), tmp_path / "bare"))
     (without_config / "config.json").unlink()
+    half, pickled = (Path(retrained(tiny_llama(), tmp_path / name)) for name in ("half", "pickled"))
+    (half / "model.safetensors").rename(half / "model-00001-of-00002.safetensors")
+    # This one passes every check, and fails in the scheduler.
+    (pickled / "model.safetensors").rename(pickled / "unused")
+    (pickled / "pytorch_model.bin").write_bytes(b"no archive")
     for fields, words in [
         ({"model_path": "/no/such/folder"}, "No such file or directory"),
         ({"model_path": str(tmp_path)}, "it has no .safetensors or .bin file"),
         ({"model_path": str(cut_off.parent)}, "still being written"),
         ({"model_path": tiny_gpt2()}, "its model_type is gpt2"),
         ({"model_path": tiny_llama(), "load_format": "dummy"}, "load_format must be one of"),
-        ({"model_path": str(without_config)}, "weight"),
+        ({"model_path": str(without_config)}, "it has no config.json"),
+        ({"model_path": str(half)}, "1 of its 2 shards"),
+        ({"model_path": str(pickled)}, "Failed to update weights"),
     ]:
         status, reply = server.post("/update_weights_from_disk", **fields)
         assert (status, reply["success"], words in reply["message"]) == (400, False, True), reply

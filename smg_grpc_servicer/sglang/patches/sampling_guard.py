@@ -70,7 +70,9 @@ def _judge_rows(sgl: Sglang) -> None:
             verdicts.masked_fill_(best.isneginf(), _Verdict.NO_TOKEN_LEFT.value)
             if sampling_info.grammars:
                 _add_slow_masks(verdicts, sampling_info.grammars, sampler)
-            logits.masked_fill_(verdicts.bool().unsqueeze(-1), 0)
+            # A CPU can look first, and spare a second pass. A GPU's host would have to wait.
+            if not logits.is_cpu or verdicts.any():
+                logits.masked_fill_(verdicts.bool().unsqueeze(-1), 0)
             setattr(logits_output, _VERDICTS, _Verdicts(verdicts))
         return sample(sampler, logits_output, sampling_info, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 SGLANG ?= 1.0.1
 MODEL ?= distilbert/distilgpt2
+CHAT_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 # Without cached bytecode, each of SGLang's processes takes twice as long to start.
@@ -12,8 +13,18 @@ BIN := .venv/bin
 STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
 # ARGS may select tests from only one of two runs.
 OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
+LIGHT := .tools/check
+# Scripted schedulers mostly wait, so several of those tests run at once. A real one needs both cores.
+WITHOUT_SGLANG := --numprocesses 3 --dist worksteal tests/unit tests/contract
 
-.PHONY: install serve test test-compat lint stubs bench soak
+define lint
+	$(1)/ruff check .
+	$(1)/ruff format --check .
+	$(1)/mypy
+	$(STUBS) --check
+endef
+
+.PHONY: install serve serve-chat check test test-compat lint stubs bench soak
 
 install: .venv/.sglang-$(SGLANG)
 
@@ -22,9 +33,17 @@ serve: install
 	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) \
 		--engine-restarts 3 $(ARGS)
 
-# Scripted schedulers mostly wait, so two of those tests run at once. A real one needs both cores.
+# A chat model, with the router's OpenAI API in front of it.
+serve-chat: install
+	@exec $(BIN)/python scripts/serve_with_router.py $(CHAT_MODEL) --engine-restarts 3 $(ARGS)
+
+# In an environment of its own, which has no SGLang.
+check: $(LIGHT)/.installed
+	$(call lint,$(LIGHT)/bin)
+	$(LIGHT)/bin/pytest $(WITHOUT_SGLANG) $(ARGS)
+
 test: install
-	$(BIN)/pytest --numprocesses 2 tests/unit tests/contract $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/pytest $(WITHOUT_SGLANG) $(ARGS) $(OR_NONE_SELECTED)
 	$(BIN)/pytest tests/e2e $(ARGS) $(OR_NONE_SELECTED)
 
 # Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
@@ -41,10 +60,7 @@ soak: install
 	MIXED_ROUNDS=500 MIXED_SEED=1 $(BIN)/pytest tests/compat/test_small_pool.py -k mixed --timeout 1800
 
 lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(STUBS) --check
+	$(call lint,$(BIN))
 
 stubs: $(UV)
 	$(STUBS)
@@ -56,5 +72,10 @@ $(UV):
 .venv/.sglang-$(SGLANG): pyproject.toml requirements/dev.txt scripts/make_env.py | $(UV)
 	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt
 	@rm -f .venv/.sglang-* && touch $@
+
+$(LIGHT)/.installed: pyproject.toml requirements/dev.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(LIGHT)
+	$(UV) pip install --quiet --compile-bytecode --python $(LIGHT)/bin/python --editable . -r requirements/dev.txt
+	@touch $@
 
 include deploy.mk

@@ -3,9 +3,10 @@
 DEPLOY_TOOLS := .tools/deploy
 KUBERNETES := 1.34.3
 HELM := 4.2.0
+GRPCURL := 1.9.3
 DOCKERFILE_UTILS := 0.16.3
 
-KUBERNETES_STAMP := $(DEPLOY_TOOLS)/kubernetes/.installed-$(KUBERNETES)-$(HELM)
+KUBERNETES_STAMP := $(DEPLOY_TOOLS)/kubernetes/.installed-$(KUBERNETES)-$(HELM)-$(GRPCURL)
 PROMETHEUS_STAMP := $(DEPLOY_TOOLS)/prometheus/.installed
 LINTER_STAMP := $(DEPLOY_TOOLS)/linter/.installed-$(DOCKERFILE_UTILS)
 
@@ -23,10 +24,11 @@ test-deploy: install $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
 	$(BIN)/pytest $(REAL_POD) $(ARGS) $(OR_NONE_SELECTED)
 
 $(KUBERNETES_STAMP):
-	$(call deploy_needs,micromamba,helm and a kube-apiserver from conda-forge)
+	$(call deploy_needs,micromamba,helm and grpcurl and a kube-apiserver from conda-forge)
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels -c conda-forge \
-		kubernetes-server=$(KUBERNETES) kubernetes-client=$(KUBERNETES) kubernetes-helm=$(HELM) etcd
+		kubernetes-server=$(KUBERNETES) kubernetes-client=$(KUBERNETES) kubernetes-helm=$(HELM) etcd \
+		grpcurl=$(GRPCURL)
 	touch $@
 
 # conda-forge's Prometheus has no promtool. Newer Debian releases package it separately.

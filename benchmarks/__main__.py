@@ -2,15 +2,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import real, scripted
+from benchmarks import embed, real, scripted, starts, throughput, tricks
 from benchmarks.report import report
 
 
 def main():
-    parts = {"real": real, "scripted": scripted}
+    parts = {
+        part.__name__.rpartition(".")[2]: part
+        for part in (real, embed, throughput, starts, tricks, scripted)
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--only", choices=parts, nargs="+")
     args = parser.parse_args()
     samples = {}
 
@@ -18,7 +21,7 @@ def main():
         samples.setdefault(measure, {}).setdefault(contender, []).append(value)
 
     with tempfile.TemporaryDirectory() as directory:
-        for name in [args.only] if args.only else parts:
+        for name in args.only or parts:
             parts[name].measure(Path(directory), args.rounds, record)
     report(samples, Path(__file__).with_name("results"))
 

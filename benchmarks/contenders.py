@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 
 import grpc
 import psutil
@@ -17,6 +18,7 @@ OURS_NEWEST = "ours, SGLang 1.0.1"
 PYTHON = "incumbent, Python"
 RUST = "incumbent, Rust"
 FLOOR = "bare grpc.aio"
+OFFLINE = "SGLang's offline Engine"
 
 # The incumbent does not run on 1.0.1, and its Rust mode runs only in this combination.
 _ENVIRONMENTS = {
@@ -26,7 +28,7 @@ _ENVIRONMENTS = {
 }
 
 
-def _bin(contender):
+def bin_of(contender):
     name, *specification = _ENVIRONMENTS[contender]
     directory = ROOT / ".tools" / "bench" / name
     if not (directory / "complete").exists():
@@ -36,6 +38,10 @@ def _bin(contender):
         )
         (directory / "complete").touch()
     return directory / "bin"
+
+
+def is_scheduler(process):
+    return process.name().startswith("sglang::sched")
 
 
 class Contender(Server):
@@ -57,9 +63,7 @@ class Contender(Server):
             (ROOT / path).unlink(missing_ok=True)
 
     def front_end(self):
-        return [
-            process for process in self.family() if not process.name().startswith("sglang::sched")
-        ]
+        return [process for process in self.family() if not is_scheduler(process)]
 
     def is_healthy(self):
         assert self.process.poll() is None, self.log[-4000:]
@@ -67,22 +71,40 @@ class Contender(Server):
             return self.stub.HealthCheck(pb.HealthCheckRequest(), timeout=30).healthy
 
 
-@contextlib.contextmanager
-def running(name, directory):
-    flags = ["--model-path", tiny_gpt2(), *CPU_FLAGS, "--max-total-tokens", 32768]
-    flags.append("--disable-overlap-schedule")
-    env = {}
+def launch(name, directory, *flags, env=None, warms=False):
+    """With the overlap scheduler. Neither side runs its own warm-up, since they differ."""
+    flags, env = (*CPU_FLAGS, *flags), dict(env or {})
     if name == FLOOR:
-        command, flags = (sys.executable, ROOT / "benchmarks" / "floor.py"), []
-    elif name == OURS_NEWEST:
-        command = (*CLI, "serve")
-    elif name == OURS:
-        command = (_bin(name) / "smg-servicer", "serve")
+        command, flags = (sys.executable, ROOT / "benchmarks" / "floor.py"), ()
+    elif name in (OURS, OURS_NEWEST):
+        command = (
+            (*CLI, "serve") if name == OURS_NEWEST else (bin_of(name) / "smg-servicer", "serve")
+        )
+        flags = ("--engine-restarts", 9, "--standby", "off", *flags)
+        flags += () if warms else ("--skip-server-warmup",)
     else:
-        command = (_bin(name) / "python", "-m", "sglang.launch_server", "--smg-grpc-mode")
-        env = {"SMG_SGLANG_SERVICER_WARMUP": "off"}
+        command = (bin_of(name) / "python", "-m", "sglang.launch_server", "--smg-grpc-mode")
+        env["SMG_SGLANG_SERVICER_WARMUP"] = "off"
         env |= {"SMG_SGLANG_SERVICER_IMPL": "rust"} if name == RUST else {}
     # Not from the checkout, where the incumbent's import would find our package.
-    with Contender(directory, *flags, command=command, env=env, cwd=directory) as server:
+    return Contender(directory, *flags, command=command, env=env, cwd=directory)
+
+
+@contextlib.contextmanager
+def running(name, directory, *flags, **options):
+    print(f"starting: {name}", flush=True)
+    with launch(name, directory, *flags, **options) as server:
         wait_until(server.is_healthy, 400, f"{name} to start")
+        server.seconds_to_ready = time.monotonic() - server.started_at
         yield server
+
+
+def in_turns(contenders, rounds, title):
+    """Each contender once a round, in alternating order."""
+    for number in range(rounds):
+        print(f"{title}: round {number + 1} of {rounds}", flush=True)
+        yield from list(contenders)[:: -1 if number % 2 else 1]
+
+
+def tiny_model():
+    return ("--model-path", tiny_gpt2(), "--max-total-tokens", 32768)

@@ -8,7 +8,14 @@ import psutil
 
 from benchmarks import contenders
 from benchmarks.contenders import FLOOR, OURS, OURS_NEWEST, PYTHON, RUST
-from benchmarks.load import cpu_seconds, health_check_ms, metered, resident_mib, run_streams
+from benchmarks.load import (
+    cpu_seconds,
+    health_check_ms,
+    metered,
+    microseconds_of,
+    resident_mib,
+    run_streams,
+)
 
 IDLE_SECONDS = 10
 
@@ -18,13 +25,11 @@ def measure(directory, rounds, record):
         servers = {}
         # All stay up, so that rounds can alternate. An idle one sleeps.
         for name in (OURS, PYTHON, RUST, FLOOR, OURS_NEWEST):
-            print(f"starting: {name}", flush=True)
-            servers[name] = stack.enter_context(contenders.running(name, directory))
+            server = contenders.running(name, directory, *contenders.tiny_model())
+            servers[name] = stack.enter_context(server)
             run_streams(servers[name].address, 128, 16)
-        for number in range(rounds):
-            print(f"real scheduler: round {number + 1} of {rounds}", flush=True)
-            for name in list(servers)[:: -1 if number % 2 else 1]:
-                _one_round(name, servers[name], record)
+        for name in contenders.in_turns(servers, rounds, "real scheduler"):
+            _one_round(name, servers[name], record)
         _our_own(servers[OURS], record)
 
 
@@ -34,8 +39,13 @@ def _one_round(name, server, record):
     record("CPU per token (us)", name, cost)
     record("HealthCheck, idle (ms)", name, health_check_ms(server.stub))
     record("front-end memory (MiB)", name, resident_mib(processes))
+    _, cost = microseconds_of(processes, run_streams, server.address, 256, range(1, 9), 1000)
+    record("CPU per short request (us)", name, cost / 256)
     if name == FLOOR:
         return
+    top_5 = {"return_logprob": True, "top_logprobs_num": 5}
+    _, cost = metered(processes, server.address, 128, 32, **top_5)
+    record("CPU per token with top-5 logprobs (us)", name, cost)
     record("tokens/s, 128 streams", name, many.tokens / many.seconds)
     record("inter-token, 128 streams (ms)", name, many.inter_token * 1000)
     # A burst's first tokens vary twofold with how the scheduler happens to batch it.

@@ -10,13 +10,26 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.contenders import FLOOR, OURS, PYTHON, RUST
-from benchmarks.scripted import SHAPES, flat_out
+from benchmarks import starts, throughput, tricks
+from benchmarks.contenders import FLOOR, OFFLINE, OURS, PYTHON, RUST
+from benchmarks.scripted import HELD, SHAPES, flat_out
 
 CPU, HEALTH = "CPU per token (us)", "HealthCheck, idle (ms)"
 # Our measure, what it is divided by, and the bound. A negative bound is a floor.
 TARGETS = [
     (CPU, (CPU, PYTHON), 0.5),
+    *(
+        (f"CPU per {unit} (us)", (f"CPU per {unit} (us)", PYTHON), 0.5)
+        for unit in ("short request", "token with top-5 logprobs", "Embed")
+    ),
+    (throughput.MEASURE, (throughput.MEASURE, OFFLINE), -0.95),
+    (starts.START, (starts.START, PYTHON), 0.6),
+    (starts.RECOVERY, (starts.START, OURS), 1 / 3),
+    (starts.RECOVERY, (starts.START, PYTHON), 1 / 5),
+    (HELD, None, 1),
+    ("front-end memory (MiB)", ("front-end memory (MiB)", PYTHON), 1),
+    *((tricks.CPU, (tricks.CPU, f"without {trick}"), 0.9) for trick in tricks.TRICKS),
+    (tricks.MEMORY, (tricks.MEMORY, "without heap trims"), 0.9),
     (flat_out(*SHAPES[0]), (CPU, RUST), 1),
     ("tokens/s, flat out", None, -100_000),
     *(

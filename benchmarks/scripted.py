@@ -3,17 +3,27 @@
 import multiprocessing
 import statistics
 import time
+import tracemalloc
 
 import psutil
 
 from benchmarks.contenders import OURS
 from benchmarks.load import metered, resident_mib, run_streams
+from smg_grpc_servicer.recovery.kept import Kept
+from smg_grpc_servicer.worker.validation import Revalidator
+from tests.scripted.engine import scripted_facts
 from tests.scripted.server import ScriptedServer
+from tests.support.calls import generate_request
 from tests.support.server import check_health, run_cli
 
 SHAPES = ((256, 1000), (2560, 1000), (256, 10_000))
 PROBING_SECONDS = 10
 TENSOR_BYTES = 100_000_000
+LARGE_IMAGE = {
+    "pixel_values": {"data": bytes(TENSOR_BYTES), "shape": [TENSOR_BYTES // 4], "dtype": "float32"},
+    "mm_placeholders": [{"offset": 0, "length": 1}],
+}
+HELD = "bytes kept for recovery, per byte of request"
 
 
 def flat_out(streams, tokens):
@@ -21,8 +31,9 @@ def flat_out(streams, tokens):
 
 
 def measure(directory, rounds, record):
-    with ScriptedServer(directory, "--no-journal", "--vision") as server:
-        server.wait_ready()
+    record(HELD, OURS, _kept_per_byte())
+    with ScriptedServer(directory, "--no-journal", "--vision", "--engine-restarts", 3) as server:
+        server.wait_ready().wait_standby()
         roles = {
             role: psutil.Process(server.pids(role)[0])
             for role in ("supervisor", "worker", "manager")
@@ -40,11 +51,9 @@ def measure(directory, rounds, record):
             record("probe command (ms)", OURS, (time.perf_counter() - began) * 1000)
         record("worker memory after 2560 streams (MiB)", OURS, resident_mib([roles["worker"]]))
 
-        pixels = {"data": bytes(TENSOR_BYTES), "shape": [TENSOR_BYTES // 4], "dtype": "float32"}
-        image = {"pixel_values": pixels, "mm_placeholders": [{"offset": 0, "length": 1}]}
         loads = {
             "saturated": lambda: run_streams(server.address, 256, 1000),
-            "100 MB tensors": lambda: server.generate(mm_inputs=image),
+            "100 MB tensors": lambda: server.generate(mm_inputs=LARGE_IMAGE),
         }
         for name, load in loads.items():
             times = _checks_during(server.health_address, load)
@@ -52,6 +61,19 @@ def measure(directory, rounds, record):
             record(f"Check maximum, {name} (ms)", OURS, max(times) * 1000)
         time.sleep(1)  # An idle worker gives memory back.
         record("worker memory after 100 MB tensors (MiB)", OURS, resident_mib([roles["worker"]]))
+
+
+def _kept_per_byte():
+    """For a 1,000-token prompt and its text, as from the router, against its size on the wire."""
+    request = generate_request(range(100_000, 101_000), 128, request_id="0" * 32)
+    request.tokenized.original_text = "word" * 1000
+    copies = [type(request).FromString(request.SerializeToString()) for _ in range(1000)]
+    validate = Revalidator(scripted_facts(vocab_size=150_000), 1 << 20)
+    tracemalloc.start()
+    kept = [Kept(each, None, validate) for each in copies]
+    size = tracemalloc.get_traced_memory()[0] / len(kept)
+    tracemalloc.stop()
+    return size / request.ByteSize()
 
 
 def _checks_during(address, load):

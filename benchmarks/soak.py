@@ -1,7 +1,8 @@
-"""Mixed requests, cancels, slow readers, worker kills and scheduler freezes, at random."""
+"""Mixed requests, cancels, slow readers, scheduler freezes, and kills of every kind, at random."""
 
 import argparse
 import concurrent.futures
+import math
 import os
 import random
 import signal
@@ -20,10 +21,12 @@ from tests.scripted.scheduler import expected_tokens
 from tests.scripted.server import ScriptedServer
 from tests.support.calls import completes, generate_request, streamed_tokens
 from tests.support.server import CHANNEL_OPTIONS, ROOT, files_of
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import holds_for, holds_until, wait_until
 
 CLIENTS = 24
 STALL = 2
+# The most seconds that a request takes to get there, on a busy machine.
+REACHES_A_WORKER = 0.5
 # Allocators keep some of what a peak has taken.
 MEMORY_SLACK_MIB = 10
 IMAGE = {
@@ -60,7 +63,7 @@ def one_request(stub, rng, kills):
         sampling={"n": samples},
     )
     call = stub.Generate(request, timeout=rng.uniform(0.001, 0.3) if kind == "deadline" else 60)
-    responses = []
+    responses, began_at = [], time.monotonic()
     try:
         for response in call:
             responses.append(response)
@@ -75,8 +78,15 @@ def one_request(stub, rng, kills):
         outcome = error.code().name
         call.cancel()
     own = {"invalid": "INVALID_ARGUMENT", "cancel": "CANCELLED", "deadline": "DEADLINE_EXCEEDED"}
-    lost_its_worker = outcome == "UNAVAILABLE" and kills.may_have_hit(stub)
-    assert outcome in ("OK", own.get(kind)) or lost_its_worker, (kind, outcome)
+    if outcome == "UNAVAILABLE":
+        # Only a request that no engine has had may be turned away during a restart.
+        is_refused = not responses and kills.may_have_refused(began_at, call.details())
+        assert is_refused or kills.may_have_hit(stub), (kind, call.details())
+        if is_refused:
+            time.sleep(0.1)
+            return "refused during a restart"
+    else:
+        assert outcome in ("OK", own.get(kind)), (kind, outcome)
     assert {response.request_id for response in responses} <= {request.request_id}
     for index in range(samples):
         tokens = streamed_tokens(responses, index)
@@ -99,6 +109,12 @@ class Kills:
 
     def __init__(self):
         self.last_at = 0.0
+        # When the last kill of an engine came, and when the server was ready again.
+        self.outage = (0.0, 0.0)
+
+    def may_have_refused(self, began_at, details):
+        is_for_it = details.startswith(("the engine is restarting", "the request manager is gone"))
+        return is_for_it and self.outage[0] - REACHES_A_WORKER < began_at < self.outage[1] + 1
 
     def may_have_hit(self, stub):
         return self.last_at > stub.connected_at - 1
@@ -126,10 +142,15 @@ def one_fault(server, rng, kills):
 
     # Never worker 0, whose memory has to show any leak. The others may all be backing off.
     victims = server.pids("worker")[1:]
-    fault = rng.choice(
-        ["none", "short freeze", "long freeze", "worker kill" if victims else "none"]
-    )
-    if fault == "worker kill":
+    kinds = ["none", "short freeze", "long freeze", "worker kill" if victims else "none"]
+    fault = rng.choice([*kinds, rng.choice(["scheduler", "scheduler", "manager"]) + " kill"])
+    if fault in ("scheduler kill", "manager kill"):
+        role = fault.split()[0]
+        kills.outage = (time.monotonic(), math.inf)
+        server.kill(role, rng.randrange(2) if role == "scheduler" else 0)
+        holds_until(lambda: server.check("liveness"), healthy, 60)
+        kills.outage = (kills.outage[0], time.monotonic())
+    elif fault == "worker kill":
         kills.last_at = time.monotonic()
         os.kill(rng.choice(victims), signal.SIGKILL)
     elif fault != "none":
@@ -165,6 +186,7 @@ def storm(server, seconds, rng):
 
 
 def footprint(server, directory):
+    server.wait_standby()
     counts = {"files": len(files_of(server.status().instance_id))}
     memory = {}
     for role in ("supervisor", "manager", "worker"):
@@ -188,6 +210,7 @@ def main():
     args = parser.parse_args()
     rng = random.Random(args.seed)
     flags = ("--workers", 3, "--stall-timeout", STALL, "--vision", "--no-journal")
+    flags += ("--engine-restarts", 10_000)
     with tempfile.TemporaryDirectory() as name:
         env = {"PYTHONPATH": f"{ROOT}:{ROOT}/benchmarks/task_count", "SOAK_DIRECTORY": name}
         with ScriptedServer(name, *flags, ranks=2, script={"step_time": 0.002}, env=env) as server:
@@ -201,6 +224,8 @@ def main():
             print(f"before: {counts}, MiB {memory}\nafter:  {final_counts}, MiB {final_memory}")
             assert final_counts == counts
             assert all(final_memory[role] - memory[role] < MEMORY_SLACK_MIB for role in memory)
+            print(f"requests continued: {server.metric('requests_resumed_total'):g}")
+            assert server.metric("requests_quarantined_total") == 0
             assert "Traceback" not in server.log
     print("the soak passed")
 

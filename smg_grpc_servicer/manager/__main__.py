@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import pkgutil
@@ -20,7 +19,11 @@ from smg_grpc_servicer.ipc.link import Link, connect, listen
 from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
 from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
-from smg_grpc_servicer.manager.importing import postpone_collections, resume_collections
+from smg_grpc_servicer.manager.importing import (
+    postpone_collections,
+    resume_collections,
+    settle_heap,
+)
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
@@ -55,9 +58,8 @@ async def serve(instance: Instance, engine: Engine) -> None:
     await listen(instance.manager_socket, manager.accept)
     supervisor.send(manager.step())
     supervisor.send(EngineLoaded(engine.facts, os.getpgrp()))
-    # Or each full collection walks all of SGLang's and torch's objects while tokens wait.
     resume_collections()
-    gc.freeze()
+    settle_heap()
 
     def report() -> None:
         supervisor.send_unless_backed_up(manager.step())

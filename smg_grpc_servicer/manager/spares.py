@@ -110,8 +110,9 @@ class Spares:
         same_variables = self._with_imports(had) == self._with_imports(wanted)
         return same_variables and (had.role, had.wrapper) == (wanted.role, wanted.wrapper)
 
-    def _with_imports(self, recipe: Recipe) -> dict[str, str | None]:
-        return self._by_imports | recipe.variables
+    def _with_imports(self, recipe: Recipe) -> dict[str, str]:
+        variables = self._base | self._by_imports | recipe.variables
+        return {name: value for name, value in variables.items() if value is not None}
 
 
 class _Deferred:

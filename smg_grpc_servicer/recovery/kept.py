@@ -1,35 +1,39 @@
 """What a worker keeps of a request, so that it can send it to the next engine."""
 
 import hashlib
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate, Images
 from smg_grpc_servicer.recovery.policy import Suspicion
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Generate | Embed).decode
+_UNSUSPECTED = Suspicion()
 _NO_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 class Kept:
-    """Packed, since a list of token ids takes ten times its size on the wire."""
+    """The request as it came, since its list of token ids takes ten times as much."""
 
-    __slots__ = ("_images", "_packed", "_prompt", "suspicion")
+    __slots__ = ("_images", "_message", "_validate", "suspicion")
 
-    def __init__(self, work: Generate | Embed) -> None:
-        self._images = _shallow_copy(work.images)
-        self._prompt = pb.TokenizedInput(input_ids=work.input_ids).SerializeToString()
-        # Copied, since the encoder leaves half as much again unused.
-        self._packed = bytes(memoryview(_encode(replace(work, input_ids=[], images=None))))
-        self.suspicion = Suspicion()
+    def __init__(
+        self, request: Any, images: Images | None, validate: Callable[[bytes], Generate | Embed]
+    ) -> None:
+        """Takes from `request` what is not needed again, or is kept elsewhere."""
+        request.ClearField("mm_inputs")
+        if request.HasField("tokenized"):
+            request.tokenized.ClearField("original_text")
+        self._message: bytes = request.SerializeToString()
+        self._images = _shallow_copy(images)
+        self._validate = validate
+        self.suspicion = _UNSUSPECTED
 
     def work(self) -> Generate | Embed:
-        work: Generate | Embed = _decode(self._packed)
-        work.input_ids = list(pb.TokenizedInput.FromString(self._prompt).input_ids)
+        work = self._validate(self._message)
         work.images = _shallow_copy(self._images)
         return work
 

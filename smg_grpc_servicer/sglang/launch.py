@@ -24,6 +24,7 @@ from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches import load_samples
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
+from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.shm.names import semaphore_prefix
@@ -69,6 +70,7 @@ def launch(instance: Instance) -> SglangEngine:
         if not is_standby():
             model.load_preprocessors()
         launched.wait_for_ready()
+        model.special_tokens = read_special_tokens(instance.engine_dir)
         engine.finish_loading(launched.scheduler_infos[0])
     time.sleep(max(0.0, noticed_at - time.monotonic()))
     return engine

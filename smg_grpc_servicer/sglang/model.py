@@ -33,6 +33,14 @@ _SECRET_NAME = re.compile(r"(^|_)(key|password|secret|credentials?|watermark)(_|
 _URL_SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*$")
 
 
+class _WorstCaseTokenizer:
+    """SGLang asks a front end's tokenizer only how many tokens a stop string can span. A model
+    may spell it byte by byte, so that is the right answer, and it saves the tokenizer's memory."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> bytes:
+        return text.encode()
+
+
 class Model:
     def __init__(self, sgl: Sglang, server_args: Any, version: str) -> None:
         self._sgl = sgl
@@ -43,6 +51,7 @@ class Model:
         self.config = sgl.ModelConfig.from_server_args(server_args)
         self.shape = shape_of(self._local_folder(self.args.model_path))
         self.tokenizer: Any = None
+        self.special_tokens: dict[str, Any] = {}
         self.position_processor: Any = None
         self._text_only_reason = ""
 
@@ -50,7 +59,9 @@ class Model:
         args = self.args
         if args.node_rank > 0:
             return
-        if not args.skip_tokenizer_init:
+        if self.config.is_generation and not args.skip_tokenizer_init:
+            self.tokenizer = _WorstCaseTokenizer()
+        elif not args.skip_tokenizer_init:
             self.tokenizer = self._sgl.get_tokenizer(
                 args.tokenizer_path,
                 tokenizer_mode=args.tokenizer_mode,
@@ -161,8 +172,7 @@ class Model:
         return "all" if versions.replays_penalties() else "unpenalized"
 
     def _framing_tokens(self) -> list[int]:
-        names = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
-        tokens = {getattr(self.tokenizer, name, None) for name in names}
+        tokens = {token for name, token in self.special_tokens.items() if name != "pad_token_id"}
         return sorted(token for token in tokens if token is not None)
 
     def _hidden_states(self) -> Literal["none", "last", "full"]:
@@ -214,8 +224,11 @@ class Model:
 
     def _special_token(self, name: str) -> int:
         """-1 where the model has none, since 0 is a token."""
-        for source in (self.config.hf_text_config, self.tokenizer):
-            if isinstance(token := getattr(source, name, None), int):
+        for token in (
+            getattr(self.config.hf_text_config, name, None),
+            self.special_tokens.get(name),
+        ):
+            if isinstance(token, int):
                 return token
         return -1
 

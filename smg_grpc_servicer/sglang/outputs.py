@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _CODES: dict[int, Code] = {429: "RESOURCE_EXHAUSTED", 503: "RESOURCE_EXHAUSTED"}
 # The error types that patches/sampling_guard.py gives.
 _FAULT_CODES: dict[Any, Code] = {"constraint": "FAILED_PRECONDITION", "nan": "INTERNAL"}
+_PLAIN = (float, int, list)
 # How SGLang begins to say that a prefill or decode peer has gone.
 _LOST_PEER = re.compile(r"(Decode|Prefill) (handshake|bootstrap|transfer) failed")
 
@@ -114,8 +115,8 @@ class Outputs:
         detail = Detail(*versions.prompt_counts(batch, row))
         detail.reasoning_tokens = _cell(batch.reasoning_tokens, row) or 0
         if batch.output_token_logprobs_val is not None:
-            detail.input_logprobs = _logprobs(batch, "input", row)
-            detail.output_logprobs = _logprobs(batch, "output", row)
+            detail.input_logprobs = _input_logprobs(batch, row)
+            detail.output_logprobs = _output_logprobs(batch, row)
         if reason := batch.finished_reasons[row]:
             finish = detail.finish = _finish(reason)
             finish.hidden_states = _vectors(_cell(batch.output_hidden_states, row) or [])
@@ -167,22 +168,34 @@ def _with_embedding(finish: Finish, value: Any) -> Finish:
     return finish
 
 
-def _logprobs(batch: Any, side: str, row: int) -> Logprobs | None:
-    def column(name: str) -> list[Any]:
-        cell = _cell(getattr(batch, f"{side}_{name}"), row)
-        if cell is None:
-            return []
-        # Scoring requests leave tensors in place of lists.
-        return [each.tolist() if hasattr(each, "tolist") else each for each in cell]
+def _input_logprobs(batch: Any, row: int) -> Logprobs | None:
+    if not (values := _cell(batch.input_token_logprobs_val, row)):
+        return None
+    top = (_column(batch.input_top_logprobs_val, row), _column(batch.input_top_logprobs_idx, row))
+    return Logprobs(_plain(values), _column(batch.input_token_logprobs_idx, row), top)
 
+
+def _output_logprobs(batch: Any, row: int) -> Logprobs | None:
     logprobs = Logprobs(
-        column("token_logprobs_val"),
-        column("token_logprobs_idx"),
-        (column("top_logprobs_val"), column("top_logprobs_idx")),
+        _column(batch.output_token_logprobs_val, row),
+        _column(batch.output_token_logprobs_idx, row),
+        (_column(batch.output_top_logprobs_val, row), _column(batch.output_top_logprobs_idx, row)),
     )
-    if side == "output":
-        logprobs.requested = (column("token_ids_logprobs_val"), column("token_ids_logprobs_idx"))
-    return logprobs if logprobs.values or logprobs.requested[0] else None
+    if asked := _column(batch.output_token_ids_logprobs_val, row):
+        logprobs.requested = (asked, _column(batch.output_token_ids_logprobs_idx, row))
+    return logprobs if logprobs.values or asked else None
+
+
+def _column(column: Any, row: int) -> list[Any]:
+    cell = column[row] if column else None
+    if type(cell) is list and len(cell) == 1 and type(cell[0]) in _PLAIN:
+        return cell
+    return [] if cell is None else _plain(cell)
+
+
+def _plain(cell: Any) -> list[Any]:
+    """Scoring requests leave tensors in place of lists."""
+    return [each.tolist() if hasattr(each, "tolist") else each for each in cell]
 
 
 def _vectors(nested: list[Any]) -> list[list[float]]:

@@ -19,11 +19,13 @@ from smg_grpc_servicer.sglang.patches.batches import record_batches
 from smg_grpc_servicer.sglang.patches.continuations import accept_continuations
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
+from smg_grpc_servicer.sglang.patches.lean_outputs import send_only_what_we_read
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
 from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
+from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
 from smg_grpc_servicer.sglang.patches.weight_updates import answer_for_all
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
@@ -78,6 +80,8 @@ def patch_scheduler(
     publish_evidence(sgl, instance.settings.tick)
     guard_sampling(sgl, args)
     merge_aborts(sgl)
+    tell_special_tokens(sgl, instance.engine_dir)
+    send_only_what_we_read(sgl)
     keep_every_chunks_states(sgl)
     survive_unwritable_profiles(sgl)
     answer_for_all(sgl, reply_address)

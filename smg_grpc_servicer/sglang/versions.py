@@ -49,6 +49,7 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("managers.scheduler_components.profiler_manager",): ("SchedulerProfilerManager",),
     ("managers.scheduler_components.load_inquirer",): ("SchedulerLoadInquirer",),
     ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
+    ("managers.scheduler_components.output_sender",): ("SenderWrapper",),
     ("managers.scheduler_components.weight_updater",): ("SchedulerWeightUpdaterManager",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
     ("model_loader.utils",): ("get_model_architecture",),
@@ -66,7 +67,7 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
 }
 # Modules that we use whole or whose globals we patch, under the last part of their names.
 _MODULES = (
-    *("entrypoints.engine", "managers.io_struct"),
+    *("entrypoints.engine", "managers.io_struct", "managers.scheduler_components.output_streamer"),
     *("managers.load_snapshot", "utils.stale_shm_cleanup"),
 )
 _METHODS = (("Engine", "_launch_scheduler_processes"),)

@@ -89,7 +89,8 @@ class Narrator:
             self._tell_hang(rank)
         else:
             level = logging.WARNING if state == "stalled" else logging.INFO
-            logger.log(level, "rank %d is %s: %s", rank.dp_rank, state, rank.reason or rank.state)
+            detail = rank.reason or (rank.state if state == "working" else "")
+            logger.log(level, "rank %d is %s%s", rank.dp_rank, state, detail and f": {detail}")
         if state == "stalled" and time.monotonic() >= self._next_stack_at:
             self._next_stack_at = time.monotonic() + _LEAST_BETWEEN_STALLS_STACKS
             self._dump_stacks(rank)

@@ -21,4 +21,4 @@ def checked_token_ids(field: str, ids: Sequence[int], vocab_size: int, most: int
     values = ids[:]
     if values and (largest := max(values)) >= vocab_size:
         raise invalid(f"{field} holds {largest}, and token ids must be below {vocab_size}")
-    return list(values)
+    return values if isinstance(values, list) else list(values)

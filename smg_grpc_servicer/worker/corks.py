@@ -8,6 +8,7 @@ so they are looked up by port. Without /proc, nothing is found and nothing is co
 import contextlib
 import os
 import socket
+import stat
 from collections import Counter
 from collections.abc import Iterator
 
@@ -21,8 +22,7 @@ class Corks:
     def __init__(self, port: int) -> None:
         self._port = port
         self._streams: Counter[str] = Counter()
-        # Borrowed: gRPC may close one at any time, and its number may be reused. Corking and
-        # uncorking the wrong socket is harmless, but closing it would not be.
+        # Duplicates, so that nothing of ours can close a descriptor that gRPC owns.
         self._sockets: dict[str, list[socket.socket]] = {}
 
     @contextlib.contextmanager
@@ -30,15 +30,15 @@ class Corks:
         """`peer` is as gRPC names it, such as `ipv4:10.0.0.1:40312`."""
         self._streams[peer] += 1
         if self._streams[peer] == WORTH_A_CORK and peer not in self._sockets:
-            self._sockets[peer] = list(_borrow_sockets(self._port, peer.rpartition(":")[2]))
+            self._sockets[peer] = list(_duplicate_sockets(self._port, peer.rpartition(":")[2]))
         try:
             yield
         finally:
             self._streams[peer] -= 1
             if not self._streams[peer]:
                 del self._streams[peer]
-                for borrowed in self._sockets.pop(peer, ()):
-                    borrowed.detach()
+                for duplicate in self._sockets.pop(peer, ()):
+                    duplicate.close()
 
     @contextlib.contextmanager
     def corked(self) -> Iterator[None]:
@@ -51,25 +51,27 @@ class Corks:
 
     def _set(self, corked: bool) -> None:
         for sockets in self._sockets.values():
-            for borrowed in sockets:
+            for duplicate in sockets:
                 with contextlib.suppress(OSError):
-                    borrowed.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
+                    duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
 
 
-def _borrow_sockets(port: int, peer_port: str) -> Iterator[socket.socket]:
+def _duplicate_sockets(port: int, peer_port: str) -> Iterator[socket.socket]:
     try:
         names = os.listdir("/proc/self/fd")
     except OSError:
         return
     for name in names if len(names) <= _MOST_DESCRIPTORS else ():
         try:
-            candidate = socket.socket(fileno=int(name))
+            if not stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                continue
+            candidate = socket.socket(fileno=os.dup(int(name)))
         except OSError:
             continue
         if _joins(candidate, port, peer_port):
             yield candidate
         else:
-            candidate.detach()
+            candidate.close()
 
 
 def _joins(candidate: socket.socket, port: int, peer_port: str) -> bool:

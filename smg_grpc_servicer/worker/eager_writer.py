@@ -51,7 +51,12 @@ class EagerWriter:
     def _step(self) -> None:
         self._awaited = None
         try:
-            self._awaited = self._running.send(None)
+            awaited = self._running.send(None)
+            if not isinstance(awaited, asyncio.Future):
+                # Nothing would wake us for it, and the next write must not overtake this one.
+                self._running.close()
+                raise TypeError(f"a write has yielded {awaited!r}, and not a future")
+            self._awaited = awaited
         except StopIteration:
             pass
         except Exception as error:  # noqa: BLE001 - it belongs to this stream's handler

@@ -18,7 +18,7 @@ from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
 from smg_grpc_servicer.worker.responses import write_responses
 from smg_grpc_servicer.worker.streams import Stream, Streams
-from smg_grpc_servicer.worker.validation import validate_embed, validate_generate
+from smg_grpc_servicer.worker.validation import Revalidator, validate_embed, validate_generate
 
 
 def blamed() -> RequestError:
@@ -35,6 +35,9 @@ class Inference:
         segment_prefix: str,
     ) -> None:
         self.facts = facts
+        # Half of a prefill/decode request is in its peer, which we cannot rewind.
+        self._keeps = bool(settings.engine_restarts) and facts.disaggregation == "null"
+        self._validator: Revalidator | None = None
         self._settings = settings
         self._streams = streams
         self._tally = tally
@@ -60,9 +63,10 @@ class Inference:
         max_output_bytes = self._settings.max_output_mib << 20
         peerless = warmup_rank is not None
         work = validate_generate(request, self.facts, max_output_bytes, peerless=peerless)
+        kept = self._keep(request, work) if warmup_rank is None else None
         # It has a copy of every tensor, and a stream can last for minutes.
         del request
-        async with self._running(work, trace_headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, trace_headers, warmup_rank, record) as stream:
             await write_responses(stream, work.caller_id, write)
 
     async def embed(
@@ -73,8 +77,9 @@ class Inference:
         record: Record | None = None,
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
+        kept = self._keep(request, work) if warmup_rank is None else None
         del request
-        async with self._running(work, trace_headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, trace_headers, warmup_rank, record) as stream:
             await stream.wait()
             sample = stream.take_ready()
         if sample.finish is None or sample.finish.reason == "abort":
@@ -99,10 +104,20 @@ class Inference:
         elif work.images is not None:
             remove_segments(work.images.segments)
 
+    def _keep(
+        self, request: pb.GenerateRequest | pb.EmbedRequest, work: Generate | Embed
+    ) -> Kept | None:
+        if not self._keeps:
+            return None
+        if self._validator is None or self._validator.facts is not self.facts:
+            self._validator = Revalidator(self.facts, self._settings.max_output_mib << 20)
+        return Kept(request, work.images, self._validator)
+
     @contextlib.asynccontextmanager
     async def _running(
         self,
         work: Generate | Embed,
+        kept: Kept | None,
         trace_headers: dict[str, str] | None,
         warmup_rank: int | None,
         record: Record | None,
@@ -113,12 +128,10 @@ class Inference:
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
         counted = 0 if work.is_warmup else work.samples
-        await self._make_room(counted)
+        if self.in_flight + counted > self._settings.max_inflight_requests:
+            await self._make_room(counted)
         self.in_flight += counted
         try:
-            # Half of a prefill/decode request is in its peer, which we cannot rewind.
-            can_outlive = self._settings.engine_restarts and self.facts.disaggregation == "null"
-            kept = Kept(work) if counted and can_outlive else None
             if work.images is not None:
                 transport = await self._images.prepare(work.images, work.samples)
                 if counted:

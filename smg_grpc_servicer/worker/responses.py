@@ -5,6 +5,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.work import Finish
 from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
+from smg_grpc_servicer.worker.logprobs import in_a_chunk
 from smg_grpc_servicer.worker.streams import Sample, Stream
 
 
@@ -75,16 +76,14 @@ class _Cursor:
         return self._with_logprobs(encoded) if sample.logprobs or sample.input_logprobs else encoded
 
     def _with_logprobs(self, encoded: bytes) -> bytes:
-        # On a copy: a message never frees what is cleared from it.
-        sample, response = self._sample, pb.GenerateResponse.FromString(encoded)
-        response.chunk.output_logprobs.MergeFromString(
-            bytes(sample.logprobs[self._logprob_bytes :])
-        )
+        sample, chunk = self._sample, pb.GenerateStreamChunk
+        unsent = bytes(sample.logprobs[self._logprob_bytes :])
+        encoded += in_a_chunk(unsent, chunk.OUTPUT_LOGPROBS_FIELD_NUMBER)
         self._logprob_bytes = len(sample.logprobs)
         if sample.input_logprobs and not self._sent_input:
-            response.chunk.input_logprobs.MergeFromString(sample.input_logprobs)
+            encoded += in_a_chunk(sample.input_logprobs, chunk.INPUT_LOGPROBS_FIELD_NUMBER)
             self._sent_input = True
-        return response.SerializeToString()
+        return encoded
 
 
 def _complete(request_id: str, sample: Sample, finish: Finish) -> bytes:

@@ -46,7 +46,8 @@ def sampling_options(params: pb.SamplingParams, facts: EngineFacts, room: int) -
     """The arguments of SGLang's SamplingParams. `room` is what the prompt leaves of the context."""
     options: dict[str, Any] = {name: getattr(params, name) for name in (*_RANGES, *_SWITCHES)}
     for name, (low, high) in _RANGES.items():
-        check_range(f"sampling_params.{name}", options[name], low, high)
+        if not low <= options[name] <= high:
+            check_range(f"sampling_params.{name}", options[name], low, high)
     check_range("sampling_params.top_k", params.top_k, -1, 2**31 - 1)
     # Proto3 cannot tell these zeros from unset, and none of them can be meant.
     options["top_p"] = params.top_p or 1.0

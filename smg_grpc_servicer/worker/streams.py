@@ -266,11 +266,11 @@ class Streams:
                     sample.tokens.fromlist(tokens)
                     if stream.is_counted:
                         self._count_tokens(sample, len(tokens), now)
-                if sample.finish is None:
-                    if not stream.is_incremental:
-                        continue
-                    if stream.waiter and stream.send_at_once and stream.send_at_once(sample):
-                        continue
+                is_sent = not stream.is_incremental or (
+                    stream.waiter and stream.send_at_once and stream.send_at_once(sample)
+                )
+                if is_sent and sample.finish is None:
+                    continue
             except Exception as error:  # noqa: BLE001 - a row belongs to one request
                 self.fail(stream, unreturnable(error))
                 continue

@@ -1,6 +1,7 @@
 """Turns a client's request into work that is safe for a scheduler, or refuses it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
@@ -74,6 +75,21 @@ def validate_embed(request: pb.EmbedRequest, facts: EngineFacts) -> Embed:
     if request.token_type_ids:
         work.token_type_ids = _token_types(request, kept, facts)
     return work
+
+
+@dataclass(frozen=True)
+class Revalidator:
+    """Gives a request's work again, by the facts that it once passed under."""
+
+    facts: EngineFacts
+    max_output_bytes: int
+
+    def __call__(self, message: bytes) -> Generate | Embed:
+        if not self.facts.is_generation:
+            return validate_embed(pb.EmbedRequest.FromString(message), self.facts)
+        return validate_generate(
+            pb.GenerateRequest.FromString(message), self.facts, self.max_output_bytes
+        )
 
 
 def _caller_id(request_id: str) -> str:

@@ -37,20 +37,17 @@ def pair(tmp_path_factory):
         flags += ("--model-path", tiny_llama(), "--served-model-name", "tiny")
         flags += ("--disaggregation-mode", mode, "--disaggregation-bootstrap-port", port)
         flags += ("--disaggregation-transfer-backend", "mooncake_tcp", "--stall-timeout", STALL)
-        flags += ("--warmup-features", "on")
-        return FaultyServer(directory, *flags, env={"SGLANG_HOST_IP": "127.0.0.1"})
+        flags += ("--warmup-features", "on", "--engine-restarts", 1, "--standby", "off")
+        # So that even a restart without a standby is over before the heartbeats would notice it.
+        env = {"SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": "7", "SGLANG_HOST_IP": "127.0.0.1"}
+        return FaultyServer(directory, *flags, env=env)
 
     with (
-        start("prefill", "--dp-size", 2, "--engine-restarts", 1) as prefill,
+        start("prefill", "--dp-size", 2) as prefill,
         # The default backup pins its memory with CUDA.
-        start(
-            *("decode", "--disaggregation-decode-retraction-backup", "none"),
-            *("--engine-restarts", 1, "--standby", "off"),
-        ) as decoder,
+        start("decode", "--disaggregation-decode-retraction-backup", "none") as decoder,
     ):
-        yield SimpleNamespace(
-            prefill=prefill.wait_ready().wait_standby(), decode=decoder.wait_ready(), port=port
-        )
+        yield SimpleNamespace(prefill=prefill.wait_ready(), decode=decoder.wait_ready(), port=port)
 
 
 def peer(pair, room):
@@ -113,6 +110,7 @@ def test_both_pause_and_take_an_update(pair):
         server.admin(calls.Pause("abort"))
         server.admin(calls.UpdateWeights(tiny_llama()))
     servers = (pair.prefill, pair.decode)
+    wait_until(lambda: pair.prefill.states() + pair.decode.states() == ["paused"] * 3)
     holds_for(
         lambda: {state for each in servers for state in each.states()} == {"paused"}, STALL + 1
     )

@@ -19,7 +19,8 @@ from tests.support.waiting import holds_until, wait_until
 TOKENS = 80
 STALL, HANG = 3, 6
 POISON = 4242
-LONG_STOP = " the" * 70
+# The model spells it in 70 tokens, and the tokenizer in 9.
+LONG_STOP = "x" * 70
 STOPS = {"ignore_eos": False}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 60, "maxItems": 60}
 KINDS = [
@@ -35,7 +36,7 @@ KINDS = [
     {"sampling": STOPS | {"min_new_tokens": 70, "stop_token_ids": [9], "logit_bias": {"9": 99}}},
     # The stop string is longer than the break is late, so it spans it.
     {
-        "sampling": STOPS | {"logit_bias": {str(*encode(" the")): 99}, "stop": [LONG_STOP]},
+        "sampling": STOPS | {"logit_bias": {str(*encode("x")): 99}, "stop": [LONG_STOP]},
         "stream": False,
     },
     {"sampling": {"regex": "(ab|cd){20}[0-9]{60}[x-z]{300}"}},

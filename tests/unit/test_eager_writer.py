@@ -74,3 +74,14 @@ async def test_closing_after_a_failure_logs_nothing(wire, writer, caplog):
     del wire.future
     gc.collect()
     assert caplog.records == []
+
+
+async def test_a_write_that_yields_no_future_fails_its_stream_and_drops_nothing_in_silence():
+    async def write(message):
+        await asyncio.sleep(0)
+
+    writer = EagerWriter(write)
+    writer.start(b"a")
+    assert not writer.is_idle()
+    with pytest.raises(TypeError, match="not a future"):
+        await writer.flush()

@@ -7,7 +7,7 @@ import pytest
 from smg_grpc_servicer.recovery.batch_record import BatchRecord, read_batches
 from smg_grpc_servicer.recovery.kept import Kept, fingerprint, why_not_continuable
 from smg_grpc_servicer.recovery.policy import Quarantine, RestartBudget, Suspicion, fate
-from smg_grpc_servicer.worker.validation import validate_generate
+from smg_grpc_servicer.worker.validation import Revalidator, validate_generate
 from tests.scripted.engine import scripted_facts
 from tests.support.calls import generate_request
 
@@ -74,7 +74,7 @@ def test_who_is_released(in_batch, has_sent, releases, expected):
 def test_a_retry_has_its_requests_fingerprint_and_no_other_does():
     first = work([1, 2], request_id="a", sampling={"logit_bias": {"1": 1, "2": 2}})
     retry = work([1, 2], request_id="b", sampling={"logit_bias": {"2": 2, "1": 1}})
-    assert fingerprint(Kept(first).work()) == fingerprint(retry)
+    assert fingerprint(first) == fingerprint(retry)
     others = [work([1, 3]), work([1, 2]), work([1, 2], 5), work([1, 2], lora_id="x"), first]
     assert len(set(map(fingerprint, others))) == len(others)
 
@@ -89,13 +89,15 @@ def test_penalties_go_on_only_where_the_engine_rebuilds_them():
 
 
 def test_a_kept_request_takes_about_its_own_bytes():
-    request = generate_request(range(20_000, 50_000))
+    request, validate = generate_request(range(20_000, 50_000)), Revalidator(FACTS, 1 << 20)
+    wanted, own_bytes = validate(request.SerializeToString()), request.ByteSize()
+    request.tokenized.original_text = "of no use to a scheduler" * 100
     tracemalloc.start()
-    kept = Kept(validate_generate(request, FACTS, 1 << 20))
+    kept = Kept(request, None, validate)
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert kept.work().input_ids == list(range(20_000, 50_000))
-    assert size < request.ByteSize() + 4096
+    assert kept.work() == wanted
+    assert size < own_bytes + 256
 
 
 def test_a_shorter_record_replaces_a_longer_one(tmp_path):

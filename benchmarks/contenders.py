@@ -74,6 +74,7 @@ class Contender(Server):
 def launch(name, directory, *flags, env=None, warms=False):
     """With the overlap scheduler. Neither side runs its own warm-up, since they differ."""
     flags, env = (*CPU_FLAGS, *flags), dict(env or {})
+    flags += () if warms else ("--skip-server-warmup",)
     if name == FLOOR:
         command, flags = (sys.executable, ROOT / "benchmarks" / "floor.py"), ()
     elif name in (OURS, OURS_NEWEST):
@@ -81,7 +82,6 @@ def launch(name, directory, *flags, env=None, warms=False):
             (*CLI, "serve") if name == OURS_NEWEST else (bin_of(name) / "smg-servicer", "serve")
         )
         flags = ("--engine-restarts", 9, "--standby", "off", *flags)
-        flags += () if warms else ("--skip-server-warmup",)
     else:
         command = (bin_of(name) / "python", "-m", "sglang.launch_server", "--smg-grpc-mode")
         env["SMG_SGLANG_SERVICER_WARMUP"] = "off"

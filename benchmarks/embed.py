@@ -1,19 +1,19 @@
-"""What an Embed costs the front end, on MiniLM."""
+"""What an Embed costs the front end, on a one-layer BERT."""
 
 import contextlib
 
 from benchmarks import contenders
 from benchmarks.contenders import OURS, PYTHON
 from benchmarks.load import microseconds_of, run_embeds
-from tests.support.models import hub_model
+from tests.support.models import tiny_bert
 
-REQUESTS, TOKENS = 256, 32
+REQUESTS, TOKENS = 1024, 32
 
 
 def measure(directory, rounds, record):
-    flags = ("--model-path", hub_model("sentence-transformers/all-MiniLM-L6-v2"), "--is-embedding")
+    flags = ("--model-path", tiny_bert(), "--is-embedding")
     # We would add these by ourselves, and the incumbent needs them.
-    flags += ("--disable-radix-cache", "--chunked-prefill-size", -1)
+    flags += ("--disable-radix-cache", "--chunked-prefill-size", -1, "--mem-fraction-static", 0.5)
     with contextlib.ExitStack() as stack:
         servers = {}
         for name in (OURS, PYTHON):

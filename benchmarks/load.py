@@ -83,9 +83,9 @@ def run_embeds(address, count, prompt_tokens):
 
     def request():
         ids, name = prompt(prompt_tokens), f"{next(_numbers):09d}"
-        return pb.EmbedRequest(
-            request_id=name, tokenized={"input_ids": ids}, sampling_params=SAMPLING
-        )
+        # Without token types, the incumbent crashes a BERT.
+        fields = {"token_type_ids": [0] * len(ids), "sampling_params": SAMPLING}
+        return pb.EmbedRequest(request_id=name, tokenized={"input_ids": ids}, **fields)
 
     _all_at_once(address, one, [(request().SerializeToString(),) for _ in range(count)])
 

@@ -6,6 +6,7 @@ the imports. Otherwise the process starts the ordinary way, which is only slower
 """
 
 import contextlib
+import importlib
 import logging
 import multiprocessing
 import os
@@ -188,6 +189,9 @@ def own_spares() -> Spares | None:
 def _stand_by(
     pipe: "Connection[Any, Any]", recipe: Recipe, preload: Callable[[Role], None], directory: str
 ) -> None:
+    # The job will name this process. That library finds the name only before the environment moves.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("setproctitle").getproctitle()
     spares = Spares(recipe.children, preload, directory)
     _own.append(spares)
     # The job meets the same error, and knows how to report it.

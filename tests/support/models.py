@@ -72,6 +72,18 @@ def tiny_gpt2(folder):
 
 
 @built_once
+def tiny_bert(folder):
+    """Likewise, with MiniLM's width and tokenizer."""
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        num_hidden_layers=1, hidden_size=384, intermediate_size=64, num_attention_heads=2
+    )
+    BertModel(config).save_pretrained(folder)
+    copy_tokenizer(hub_model("sentence-transformers/all-MiniLM-L6-v2"), folder)
+
+
+@built_once
 def tiny_llama(folder):
     """Even head counts, so that it shards. It comes with a LoRA adapter in `adapter/`."""
     import torch

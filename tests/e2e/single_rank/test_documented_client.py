@@ -1,8 +1,14 @@
 import subprocess
 import sys
 
+import psutil
+
 from tests.support.docs import example
 from tests.support.models import decode, distilgpt2, encode, greedy_reference, reference_model
+
+
+def test_the_tutorial_can_find_the_scheduler_by_its_name(server):
+    assert psutil.Process(*server.pids("scheduler")).name().startswith("sglang::sched")
 
 
 def test_the_python_client_of_the_docs(server):

@@ -6,6 +6,7 @@ doorman takes every connection, and closes the one that has been quiet longest.
 
 import asyncio
 import contextlib
+import errno
 import resource
 import socket
 
@@ -61,7 +62,11 @@ class Doorman:
     async def _relay(self, guest: asyncio.Task[None], client: socket.socket, first: bytes) -> None:
         with socket.socket(socket.AF_UNIX) as inner:
             inner.setblocking(False)
-            inner.connect(self._inner_address)
+            # A flood can fill the inner server's backlog. That is no reason to drop this guest.
+            while (code := inner.connect_ex(self._inner_address)) == errno.EAGAIN:  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_ACCEPT_AFTER)
+            if code:
+                return
             await self._loop.sock_sendall(inner, first)
             asking = asyncio.create_task(self._pump(guest, client, inner))
             try:

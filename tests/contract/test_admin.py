@@ -40,7 +40,9 @@ def test_a_cordon_lets_streams_finish_and_can_wait_for_them(start):
     assert server.stub.HealthCheck(pb.HealthCheckRequest()).message == "cordoned: bad [GPU]"
     code, message = refusal(server, calls.Cordon(wait=1))
     assert (code, "1 requests are in flight" in message) == ("DEADLINE_EXCEEDED", True)
-    assert failure(server.stream) == ("UNAVAILABLE", "cordoned: bad [GPU]")
+    wait_until(
+        lambda: failure(server.stream, timeout=0.3) == ("UNAVAILABLE", "cordoned: bad [GPU]")
+    )
     assert server.metric("cordoned") == 1
     waiting = in_background(server.command_line, "cordon", "--wait", "30")
     server.script(blocked=False)

@@ -129,7 +129,13 @@ def test_no_request_kills_the_scheduler_or_hurts_another(server):
                 outcomes.append("OK")
             except grpc.RpcError as error:
                 outcomes.append(error.code().name)
-            assert outcomes[-1] in ("OK", "INVALID_ARGUMENT"), (stream.details(), request)
+            allowed = ["OK", "INVALID_ARGUMENT"]
+            # Such as `root ::= root`, which compiles and admits nothing.
+            if request.sampling_params.WhichOneof("constraint") and "constraint" in (
+                stream.details() or ""
+            ):
+                allowed.append("FAILED_PRECONDITION")
+            assert outcomes[-1] in allowed, (stream.details(), request)
         assert list(completes(neighbour)[0].output_ids) == expected
 
     send()

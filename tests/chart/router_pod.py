@@ -9,7 +9,6 @@ import urllib.request
 
 from tests.chart.helm import container_of
 from tests.chart.kubelet import port_named, resolve, with_path
-from tests.support.models import distilgpt2
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
 
@@ -17,11 +16,9 @@ KEY = "router-key"
 
 
 def loopback_router(**values):
-    """A scripted server names no tokenizer, so the router is given one."""
     first = free_ports()
     ports = {"http": first, "metrics": first + 1, "health": first + 2}
-    extra = [f"--tokenizer-path={distilgpt2()}"]
-    return {"enabled": True, "ports": ports, "extraArgs": extra, **values}
+    return {"enabled": True, "ports": ports, **values}
 
 
 class RouterPod:

@@ -19,4 +19,4 @@ def test_the_documented_line(tmp_path):
         line = line.replace("464, 3616, 286, 1204, 318", "464, 286")
         path = f"{os.path.dirname(program('grpcurl'))}:{os.environ['PATH']}"
         output = subprocess.check_output(line, shell=True, env={"PATH": path}, text=True)
-    assert json.loads(output)["complete"]["outputIds"] == expected_tokens([464, 286], 8)
+    assert json.loads(output)["complete"]["output_ids"] == expected_tokens([464, 286], 8)

@@ -7,7 +7,7 @@ import pytest
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.supervisor import supervisor
+from smg_grpc_servicer.supervisor import ending, supervisor
 from tests.chart.helm import EXAMPLES, container_of, example, one, pod_templates, render, selects
 from tests.chart.kubelet import port_named, resolve, settings_of
 from tests.chart.tools import run
@@ -58,8 +58,8 @@ def test_every_pod_is_probed_on_the_port_that_its_server_opens():
 def test_the_grace_outlasts_the_slowest_shutdown(drain):
     [template] = pod_templates(render(drain=drain))
     settings = settings_of(template)
-    ending = supervisor._WORKER_GRACE + supervisor._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
-    slowest = settings.drain_delay + settings.drain_timeout + ending
+    exits = ending._WORKER_GRACE + ending._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
+    slowest = settings.drain_delay + settings.drain_timeout + exits
     assert slowest < template["spec"]["terminationGracePeriodSeconds"] < slowest + 10
 
 

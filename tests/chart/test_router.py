@@ -30,7 +30,7 @@ from tests.chart.router_pod import RouterPod, loopback_router
 from tests.chart.tools import daemon
 from tests.scripted.scheduler import expected_tokens
 from tests.scripted.server import ScriptedServer
-from tests.support.models import decode, encode
+from tests.support.models import copy_tokenizer, decode, distilgpt2, encode
 from tests.support.server import free_ports
 from tests.support.waiting import holds_until, wait_until
 
@@ -50,6 +50,7 @@ def fleet(cluster, tmp_path_factory):
         ScriptedContainer(directory, template) as server,
         RouterPod(directory, cluster, router_template(objects)) as router,
     ):
+        copy_tokenizer(distilgpt2(), server.model)
         router.wait_for("startup")
         yield SimpleNamespace(server=server.wait_ready(), router=router, notes=notes)
 

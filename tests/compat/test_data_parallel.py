@@ -75,20 +75,20 @@ def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_
         new_tokens = greedy_reference(reference_model(new), PROMPT, 8)
         server.wait_standby()
         wait_until(lambda: server.metric("health_signals_total", dp_rank=1, kind="request_backed"))
-        silent = {"tokens": 1000, "sampling": {"stream_interval": 1000}, "data_parallel_rank": 1}
+        silent = {"tokens": 400, "sampling": {"stream_interval": 1000}, "data_parallel_rank": 1}
         holds_until(
             lambda: (
-                server.generate(**silent).completion_tokens == 1000 and server.check("readiness")
+                server.generate(**silent).completion_tokens == 400 and server.check("readiness")
             ),
             lambda: server.metric("health_signals_total", dp_rank=1, kind="requestless"),
         )
         assert failure(server.stream, sampling={"stop": ["x"]})[0] == "INVALID_ARGUMENT"
-        check_a_pause(server, "retract", 0.5)
-        check_an_update(server, new, new_tokens)
-        check_a_kill(server)
+        check_a_pause(server, "retract", 0.5, tokens=60)
+        check_an_update(server, new, new_tokens, tokens=40)
+        check_a_kill(server, tokens=60)
         assert "starts anew" not in server.log
 
-        streams = [server.stream(tokens=1000, data_parallel_rank=rank) for rank in (0, 1)]
+        streams = [server.stream(tokens=150, data_parallel_rank=rank) for rank in (0, 1)]
         for stream in streams:
             next(stream)
         with nothing_left_of(server):
@@ -99,5 +99,5 @@ def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_
                 lambda: list(map(completes, streams))
             )
             holds_until(lambda: server.check("liveness"), ends.done)
-            assert [done[0].completion_tokens for done in ends.result()] == [1000, 1000]
+            assert [done[0].completion_tokens for done in ends.result()] == [150, 150]
             assert server.wait_exit() == 0

@@ -1,6 +1,7 @@
 """SGLang 0.5.x, SGLang's own commands, and installs made outside the checkout."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -20,13 +21,14 @@ from tests.support.models import (
     distilgpt2,
     encode,
     greedy_reference,
+    lively_gpt2,
     reference_model,
     retrained,
 )
 from tests.support.readers import Reader
 from tests.support.server import ROOT, Server, nothing_left_of
 from tests.support.steering import PROMPT, check_a_pause, check_an_update
-from tests.support.waiting import wait_until
+from tests.support.waiting import holds_until, wait_until
 
 UV = ROOT / ".tools" / "uv" / "bin" / "uv"
 
@@ -75,7 +77,7 @@ def post(server, route, **body):
 def launched(installs, tmp_path_factory):
     """Started together, since a start keeps only one core busy."""
     directory = tmp_path_factory.mktemp("launched")
-    flags = ("--model-path", distilgpt2(), "--enable-metrics", "--chunked-prefill-size", 8)
+    flags = ("--model-path", lively_gpt2(), "--enable-metrics", "--chunked-prefill-size", 8)
     # The warm-up's prompt takes several chunks.
     env = {"SMG_SERVICER_STALL_TIMEOUT": "2", "SMG_SERVICER_WARMUP_PROMPT_LENGTHS": "128"}
     env |= {"SMG_SERVICER_ENGINE_RESTARTS": "1", "SMG_SERVICER_STANDBY": "off"}
@@ -99,15 +101,18 @@ def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
 
     prompt = encode("The capital of France is")
     complete = server.generate(prompt, 8, return_logprob=True, top_logprobs_num=2)
-    assert list(complete.output_ids) == greedy_reference(reference_model(distilgpt2()), prompt, 8)
+    assert list(complete.output_ids) == greedy_reference(reference_model(lively_gpt2()), prompt, 8)
     assert (complete.prompt_tokens, len(complete.output_logprobs.top_logprobs)) == (
         len(prompt),
         8,
     )
     assert server.generate(prompt).cached_tokens == len(prompt) - 1
     longest = server.stub.GetModelInfo(pb.GetModelInfoRequest()).max_req_input_len
-    assert server.generate([7] * longest, 1).completion_tokens == 1
-    assert server.metric("health_signals_total", kind="requestless") > 0
+    tokens = itertools.count(7)
+    holds_until(
+        lambda: server.generate([next(tokens)] * longest, 1).completion_tokens == 1,
+        lambda: server.metric("health_signals_total", kind="requestless"),
+    )
     assert "readiness fails" not in server.log
     dead_end = {"regex": "(yes|no)", "min_new_tokens": 8, "temperature": 0.7, "top_p": 0.9}
     slow = {"regex": r"(\w+ ?){1,50}\."}
@@ -127,22 +132,22 @@ def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
     assert post(server, "/start_profile", output_dir=str(tmp_path), activities=["CPU"]) == 200
     assert post(server, "/stop_profile") == 200
     assert list(tmp_path.glob("*.trace.json.gz"))
-    check_a_pause(server, "retract", 2.5, tokens=20)
-    new = retrained(distilgpt2(), tmp_path / "new")
-    check_an_update(server, new, greedy_reference(reference_model(new), PROMPT, 4), tokens=10)
-    server.admin(calls.UpdateWeights(distilgpt2()))
+    check_a_pause(server, "retract", 2.5, tokens=100)
+    new = retrained(lively_gpt2(), tmp_path / "new")
+    check_an_update(server, new, greedy_reference(reference_model(new), PROMPT, 4), tokens=40)
+    server.admin(calls.UpdateWeights(lively_gpt2()))
 
 
 def test_both_continue_after_a_kill_but_for_penalties(launched):
     stops = {"ignore_eos": False, "stop_token_ids": [9], "logit_bias": {"9": 99}}
     kinds = [
         {"return_logprob": True},
-        {"sampling": stops | {"min_new_tokens": 30}},
-        {"sampling": {"regex": "(ab|cd){20}[0-9]{200}"}},
+        {"sampling": stops | {"min_new_tokens": 90}},
+        {"sampling": {"regex": "(ab|cd){20}[0-9]{900}"}},
     ]
 
     def begin(server, fields):
-        return Reader(server.stream(PROMPT, 40, timeout=300, **fields))
+        return Reader(server.stream(PROMPT, 100, timeout=300, **fields))
 
     def seen(reader):
         (complete,) = reader.completes()

@@ -72,6 +72,16 @@ def tiny_gpt2(folder):
 
 
 @built_once
+def lively_gpt2(folder):
+    """Nearly as fast, and its output depends on the whole prompt."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=2, n_embd=128, n_head=2, initializer_range=0.2)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    copy_tokenizer(distilgpt2(), folder)
+
+
+@built_once
 def tiny_bert(folder):
     """Likewise, with MiniLM's width and tokenizer."""
     from transformers import BertConfig, BertModel

@@ -3,14 +3,17 @@
 import time
 
 POLL = 0.02
+# A long wait is for a start, which needs the core that eager polls would take.
+SLOWEST_POLL = 0.3
 
 
-def wait_until(condition, timeout=15.0, what=None):
+def wait_until(condition, timeout=15.0, what=None, slowest_poll=SLOWEST_POLL):
     """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"not within {timeout} s: {what or condition}"
-        time.sleep(POLL)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"not within {timeout} s: {what or condition}"
+        time.sleep(min(max(POLL, waited / 25), slowest_poll, timeout - waited))
     return value
 
 

@@ -9,10 +9,10 @@ from benchmarks.report import report
 def main():
     parts = {
         part.__name__.rpartition(".")[2]: part
-        for part in (real, embed, throughput, starts, tricks, scripted)
+        for part in (embed, starts, throughput, tricks, scripted, real)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+")
     args = parser.parse_args()
     samples = {}
@@ -20,10 +20,13 @@ def main():
     def record(measure, contender, value):
         samples.setdefault(measure, {}).setdefault(contender, []).append(value)
 
-    with tempfile.TemporaryDirectory() as directory:
-        for name in args.only or parts:
-            parts[name].measure(Path(directory), args.rounds, record)
-    report(samples, Path(__file__).with_name("results"))
+    try:
+        with tempfile.TemporaryDirectory() as directory:
+            for name in args.only or parts:
+                parts[name].measure(Path(directory), args.rounds, record)
+    finally:
+        # A part that fails must not take the earlier ones' figures with it.
+        report(samples, Path(__file__).with_name("results"))
 
 
 if __name__ == "__main__":

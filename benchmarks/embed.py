@@ -19,7 +19,7 @@ def measure(directory, rounds, record):
         for name in (OURS, PYTHON):
             servers[name] = stack.enter_context(contenders.running(name, directory, *flags))
             run_embeds(servers[name].address, REQUESTS, TOKENS)
-        for name in contenders.in_turns(servers, rounds, "Embed"):
+        for name in contenders.in_turns(servers, 2 * rounds, "Embed"):
             server = servers[name]
             _, cost = microseconds_of(
                 server.front_end(), run_embeds, server.address, REQUESTS, TOKENS

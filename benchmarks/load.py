@@ -38,7 +38,7 @@ def resident_mib(processes):
 def prompt(length=16):
     """No two share a prefix, so that no contender gains from its cache."""
     number = next(_numbers)
-    return [1000 + number % 997, 1000 + number // 997 % 997, *range(1000, 1000 + length - 2)]
+    return [number % 997, number // 997 % 997, *range(length - 2)]
 
 
 def _all_at_once(address, call, requests):

@@ -28,6 +28,7 @@ def measure(directory, rounds, record):
         with contenders.running(name, directory, *flags) as server:
             # The same warm-up for both: one short request.
             record(START, name, server.seconds_to_ready + run_streams(server.address, 1, 4).seconds)
+            assert "starts anew" not in server.log
     with contenders.running(OURS, directory, *flags, "--standby", "on", warms=True) as server:
         for _ in range(min(rounds, MOST_ROUNDS)):
             _one_recovery(server.wait_standby(), record)

@@ -24,7 +24,7 @@ def measure(directory, rounds, record):
     env = {"PYTHONPATH": SEARCH, "WITHOUT": str(order)}
     with contenders.running(OURS_NEWEST, directory, *contenders.tiny_model(), env=env) as server:
         run_streams(server.address, 128, 16)
-        for trick in contenders.in_turns(("", *TRICKS), rounds, "tricks"):
+        for trick in contenders.in_turns(("", *TRICKS), 2 * rounds, "tricks"):
             order.write_text(trick)
             os.kill(server.pids("worker")[0], signal.SIGUSR1)
             wait_until(lambda: not order.exists())

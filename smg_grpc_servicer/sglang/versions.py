@@ -131,7 +131,9 @@ def resolve_parsers(sgl: Sglang, server_args: Any, version: str) -> None:
 
 
 def usual_variables(version: str) -> dict[str, str]:
-    return {} if version.startswith("0.") else {"TORCH_DIST_USE_NCCL2": "0"}
+    if version.startswith("0."):
+        return {"SGLANG_DISABLE_OUTLINES_DISK_CACHE": "0", "SGLANG_USE_CUDA_IPC_TRANSPORT": "0"}
+    return {"TORCH_DIST_USE_NCCL2": "0"}
 
 
 def starts_attention_ranks_itself(version: str) -> bool:

@@ -186,3 +186,4 @@ def test_sglang_serve_runs_us(installs, tmp_path):
     ):
         for server in (first, second):
             assert server.wait_ready().generate().completion_tokens == 4
+            assert "starts anew" not in server.log

@@ -86,11 +86,10 @@ def tiny_bert(folder):
     """Likewise, with MiniLM's width and tokenizer."""
     from transformers import BertConfig, BertModel
 
-    config = BertConfig(
-        num_hidden_layers=1, hidden_size=384, intermediate_size=64, num_attention_heads=2
-    )
+    minilm = hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    config = BertConfig.from_pretrained(minilm, num_hidden_layers=1, intermediate_size=64)
     BertModel(config).save_pretrained(folder)
-    copy_tokenizer(hub_model("sentence-transformers/all-MiniLM-L6-v2"), folder)
+    copy_tokenizer(minilm, folder)
 
 
 @built_once

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from smg_grpc_servicer.cli import client
+from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.logs import TIME_FORMAT
 from smg_grpc_servicer.proto.status_pb2 import (
     Event,
@@ -25,6 +26,7 @@ from smg_grpc_servicer.proto.status_pb2 import (
 )
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
 
+_ROLES = ("supervisor", "manager", "worker", "controller", "scheduler", "standby")
 _COLOURS = {
     **dict.fromkeys(("serving", "SERVING", "idle", "busy", "done"), "green"),
     **dict.fromkeys(("failed", "NOT_SERVING", "stalled", "hung", "dead"), "red"),
@@ -37,6 +39,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--watch", action="store_true", help="keep it up to date")
     parser.add_argument("--json", action="store_true", help="print one line of JSON per status")
+    parser.add_argument("--pids", choices=_ROLES, help="print only the pids of these processes")
     parser.add_argument(
         "--events",
         type=int,
@@ -51,6 +54,8 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             stub, metadata = StatusStub(channel), client.metadata(args)
             # With a deadline also under --watch: a frozen server would leave the screen empty.
             status = stub.GetStatus(GetStatusRequest(), timeout=5, metadata=metadata)
+            if args.pids:
+                return _print_pids(status, args.pids)
             statuses = (
                 stub.WatchStatus(WatchStatusRequest(), metadata=metadata)
                 if args.watch
@@ -71,6 +76,14 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             _show(views, as_json=args.json, live=args.watch)
     except grpc.RpcError as error:
         raise client.call_failed(args, error) from None
+    return 0
+
+
+def _print_pids(status: ServerStatus, role: str) -> int:
+    pids = [process.pid for process in status.processes if process.role == role]
+    if not pids:
+        raise FatalError(f"the server has no {role}, and is {status.phase}")
+    print(*pids, sep="\n")
     return 0
 
 

@@ -7,8 +7,11 @@ from tests.support.docs import example
 from tests.support.models import decode, distilgpt2, encode, greedy_reference, reference_model
 
 
-def test_the_tutorial_can_find_the_scheduler_by_its_name(server):
-    assert psutil.Process(*server.pids("scheduler")).name().startswith("sglang::sched")
+def test_status_gives_the_pid_that_the_tutorial_signals(server):
+    pid = int(server.command_line("status", "--pids", "scheduler").stdout)
+    assert psutil.Process(pid).name().startswith("sglang::sched")
+    none = server.command_line("status", "--pids", "controller")
+    assert (none.returncode, none.stdout, "has no controller" in none.stderr) == (1, "", True)
 
 
 def test_the_python_client_of_the_docs(server):

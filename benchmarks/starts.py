@@ -11,7 +11,7 @@ from benchmarks.contenders import OURS, PYTHON
 from benchmarks.load import run_streams
 from tests.support.models import distilgpt2
 from tests.support.readers import Reader
-from tests.support.waiting import POLL, wait_until
+from tests.support.waiting import wait_until
 
 START, RECOVERY = "command to ready (s)", "SIGKILL to the next token (s)"
 MOST_ROUNDS = 3
@@ -45,6 +45,6 @@ def _one_recovery(server, record):
     os.kill(scheduler, signal.SIGKILL)
     wait_until(lambda: server.metric("requests_held"))
     had = len(reader.responses)
-    wait_until(lambda: len(reader.responses) > had, 120, slowest_poll=POLL)
+    wait_until(lambda: len(reader.responses) > had, 120)
     record(RECOVERY, OURS, time.monotonic() - killed_at)
     reader.call.cancel()

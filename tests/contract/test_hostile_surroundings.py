@@ -44,9 +44,13 @@ def test_idle_connections_do_not_keep_probes_out(start):
     server = start(command=FEW_DESCRIPTORS)
     for offset, greeting in ((1, b""), (1, b"GET /"), (2, b""), (2, HTTP2_GREETING)):
         with contextlib.ExitStack() as idle:
-            for _ in range(1100):
+            for count in range(1, 1101):
                 address = ("127.0.0.1", server.port + offset)
                 idle.enter_context(socket.create_connection(address)).sendall(greeting)
+                # Opened all at once, they would be a queue before the probe, and not idle.
+                if count % 100 == 0:
+                    assert server.check("liveness"), (offset, greeting, count)
+                    assert server.scrape()
             holds_for(lambda: server.check("liveness") and server.scrape(), 0.5)
     assert "Traceback" not in server.log
 

@@ -23,7 +23,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
 from tests.support.calls import completes, generate_request
-from tests.support.waiting import wait_until
+from tests.support.waiting import POLL_OF_A_START, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 CLI = [str(Path(sys.executable).with_name("smg-servicer"))]
@@ -126,12 +126,12 @@ class Server:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def wait_ready(self, timeout=300):
+    def wait_ready(self, timeout=300, slowest_poll=POLL_OF_A_START):
         def ready():
             assert self.process.poll() is None, f"the server exited:\n{self.log[-6000:]}"
             return self.check("readiness")
 
-        wait_until(ready, timeout, "readiness")
+        wait_until(ready, timeout, "readiness", slowest_poll)
         # A worker hears of it a moment after the supervisor.
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
             wait_until(lambda: self.check("readiness", self.address) is not False)
@@ -193,7 +193,10 @@ class Server:
         wait_until(lambda: self.status().recovery.restarts >= count, timeout, "a restart")
 
     def wait_standby(self):
-        wait_until(lambda: self.status().recovery.standby == "ready", 120, "a standby")
+        def is_ready():
+            return self.status().recovery.standby == "ready"
+
+        wait_until(is_ready, 120, "a standby", POLL_OF_A_START)
         return self
 
     def family(self):

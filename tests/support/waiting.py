@@ -3,12 +3,12 @@
 import time
 
 POLL = 0.02
-# A long wait is for a start, which needs the core that eager polls would take.
-SLOWEST_POLL = 0.3
+# A start needs the core that eager polls would take.
+POLL_OF_A_START = 0.3
 
 
-def wait_until(condition, timeout=15.0, what=None, slowest_poll=SLOWEST_POLL):
-    """Return the condition's first true value."""
+def wait_until(condition, timeout=15.0, what=None, slowest_poll=POLL):
+    """Return the condition's first true value. Polls slow down to `slowest_poll`."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began

@@ -15,7 +15,7 @@ STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python
 OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
 LIGHT := .tools/check
 # Scripted schedulers mostly wait, so several of those tests run at once. A real one needs both cores.
-WITHOUT_SGLANG := --dist worksteal tests/unit tests/contract
+WITHOUT_SGLANG := --numprocesses 3 --dist worksteal tests/unit tests/contract
 
 define lint
 	$(1)/ruff check .
@@ -40,10 +40,10 @@ serve-chat: install
 # In an environment of its own, which has no SGLang.
 check: $(LIGHT)/.installed
 	$(call lint,$(LIGHT)/bin)
-	$(LIGHT)/bin/pytest --numprocesses 3 $(WITHOUT_SGLANG) $(ARGS)
+	$(LIGHT)/bin/pytest $(WITHOUT_SGLANG) $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 $(WITHOUT_SGLANG) $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/pytest $(WITHOUT_SGLANG) $(ARGS) $(OR_NONE_SELECTED)
 	$(BIN)/pytest tests/e2e $(ARGS) $(OR_NONE_SELECTED)
 
 # Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.

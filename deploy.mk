@@ -15,11 +15,13 @@ PRIVATE_APT = apt-get -qq -o Dir::State::Lists="$$PWD/lists" -o Dir::Cache="$$PW
 deploy_needs = @command -v $(1) >/dev/null || \
 	{ echo "make test-deploy needs $(1) on PATH, to install $(2)" >&2; exit 1; }
 
-.PHONY: test-deploy
+.PHONY: deploy-tools test-deploy
 
-# As in `make test`: two at once, but for the real scheduler.
+deploy-tools: $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
+
+# Two at once, but for the real scheduler.
 REAL_POD := tests/chart/test_running_pod.py
-test-deploy: install $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
+test-deploy: install deploy-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(REAL_POD) tests/chart $(ARGS) $(OR_NONE_SELECTED)
 	$(BIN)/pytest $(REAL_POD) $(ARGS) $(OR_NONE_SELECTED)
 

@@ -9,8 +9,13 @@ from smg_grpc_servicer.errors import Code, RequestError
 
 # Workers refuse a longer grammar, and schedulers size their stacks for this one.
 MAX_CONSTRAINT_CHARACTERS = 1 << 18
-# Their names in SGLang's SamplingParams.
-CONSTRAINT_OPTIONS = ("regex", "json_schema", "ebnf", "structural_tag")
+# Each kind's name in SGLang's SamplingParams, by its field in a request.
+CONSTRAINT_OPTIONS = {
+    "regex": "regex",
+    "json_schema": "json_schema",
+    "ebnf_grammar": "ebnf",
+    "structural_tag": "structural_tag",
+}
 # Request ids start with one of these. SGLang gives the first the treatment of a probe.
 PROBE_PREFIX = "HEALTH_CHECK"
 WARMUP_PREFIX = "w"

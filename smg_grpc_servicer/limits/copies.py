@@ -30,7 +30,7 @@ def check_copies(work: Generate) -> None:
 
 
 def _size(work: Generate) -> int:
-    texts = [work.logit_processor, *map(work.sampling.get, CONSTRAINT_OPTIONS)]
+    texts = [work.logit_processor, *map(work.sampling.get, CONSTRAINT_OPTIONS.values())]
     size = sum(len(text) for text in texts if text)
     if work.images is None:
         return size + len(work.input_ids) * _BYTES_PER_TOKEN

@@ -24,6 +24,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from smg_grpc_servicer.manager.variables import with_variables
+
 logger = logging.getLogger(__name__)
 
 Role = Literal["scheduler", "controller"]
@@ -222,8 +224,6 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, s
 
 @contextlib.contextmanager
 def _started_as(recipe: Recipe, directory: str) -> Iterator[None]:
-    earlier = {name: os.environ.get(name) for name in recipe.variables}
-    _set_variables(recipe.variables)
     if recipe.wrapper:
         # Named by its text, so that standbys share one.
         script = Path(directory, f"wrapper-{zlib.crc32(recipe.wrapper.encode()):x}")
@@ -232,15 +232,7 @@ def _started_as(recipe: Recipe, directory: str) -> Iterator[None]:
             script.chmod(0o700)
         spawn.set_executable(str(script))
     try:
-        yield
+        with with_variables(recipe.variables):
+            yield
     finally:
         spawn.set_executable(sys.executable)
-        _set_variables(earlier)
-
-
-def _set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

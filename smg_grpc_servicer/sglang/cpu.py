@@ -7,6 +7,7 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 PLATFORM_NAME = "smg_cpu"
+NO_COMPILER = "TORCHDYNAMO_DISABLE"
 
 _DEFAULTS: dict[str, list[str]] = {
     "--device": ["cpu"],
@@ -49,7 +50,7 @@ def share_cores(args: Any) -> None:
 
 def likely_variables(given: set[str], ranks: int, *, parses_flags: bool) -> dict[str, str]:
     """What the functions here will set if there is no accelerator. It imports nothing."""
-    variables = {} if "--enable-torch-compile" in given else {"TORCHDYNAMO_DISABLE": "1"}
+    variables = {} if "--enable-torch-compile" in given else {NO_COMPILER: "1"}
     is_ours = parses_flags and not _platform_is_chosen(given)
     if is_ours or os.environ.get("SGLANG_PLATFORM") == PLATFORM_NAME:
         variables |= {"SGLANG_PLATFORM": PLATFORM_NAME, **_variables_for_sharing(ranks)}
@@ -59,7 +60,7 @@ def likely_variables(given: set[str], ranks: int, *, parses_flags: bool) -> dict
 def turn_compiling_off(args: Any) -> None:
     """SGLang compiles some sampling code at first use. That takes a minute and a C++ compiler."""
     if args.device == "cpu" and not args.enable_torch_compile:
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+        os.environ.setdefault(NO_COMPILER, "1")
 
 
 def _platform_is_chosen(given: set[str]) -> bool:

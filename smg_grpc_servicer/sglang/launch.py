@@ -17,6 +17,7 @@ from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.spares import Spares
 from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
+from smg_grpc_servicer.manager.variables import with_variables
 from smg_grpc_servicer.sglang import ahead, arguments, cpu, flag_policy, needed_flags, versions
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
 from smg_grpc_servicer.sglang.engine import SglangEngine
@@ -31,7 +32,6 @@ from smg_grpc_servicer.shm.names import semaphore_prefix
 
 logger = logging.getLogger(__name__)
 
-_NO_COMPILER = "TORCHDYNAMO_DISABLE"
 _SIGQUIT = "a scheduler or the data-parallel controller gave up, and sent SIGQUIT; see its log"
 
 
@@ -47,7 +47,8 @@ def launch(instance: Instance) -> SglangEngine:
     spares = ahead.start_spares(instance, version)
     if settings.engine_args_fd is None:
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
-    with _without_a_compiler():
+    # This process runs no model. SGLang's decorators would import 45 MiB of torch's compiler.
+    with with_variables({cpu.NO_COMPILER: os.environ.get(cpu.NO_COMPILER, "1")}):
         sgl = versions.import_sglang()
     resume_collections()
     sgl.load_plugins()
@@ -76,18 +77,6 @@ def launch(instance: Instance) -> SglangEngine:
         engine.finish_loading(launched.scheduler_infos[0])
     time.sleep(max(0.0, noticed_at - time.monotonic()))
     return engine
-
-
-@contextlib.contextmanager
-def _without_a_compiler() -> Iterator[None]:
-    """This process runs no model. SGLang's decorators would import 45 MiB of torch's compiler."""
-    was_set = _NO_COMPILER in os.environ
-    os.environ.setdefault(_NO_COMPILER, "1")
-    try:
-        yield
-    finally:
-        if not was_set:
-            del os.environ[_NO_COMPILER]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
-from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
+from smg_grpc_servicer.ipc.work import CONSTRAINT_OPTIONS, MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 
 MAX_SAMPLES = 128
@@ -28,12 +28,6 @@ _RANGES = {
 }
 _SMALLEST_REPETITION_PENALTY = 1e-6
 _LARGEST_BIAS = 1e9
-_CONSTRAINTS = {
-    "regex": "regex",
-    "json_schema": "json_schema",
-    "ebnf_grammar": "ebnf",
-    "structural_tag": "structural_tag",
-}
 _SWITCHES = ("ignore_eos", "no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens")
 
 
@@ -67,9 +61,9 @@ def sampling_options(params: pb.SamplingParams, facts: EngineFacts, room: int) -
     if params.logit_bias:
         options["logit_bias"] = _logit_bias(params, facts.vocab_size)
     if kind := params.WhichOneof("constraint"):
-        if kind not in _CONSTRAINTS:
+        if kind not in CONSTRAINT_OPTIONS:
             raise RequestError("UNIMPLEMENTED", f"sampling_params.{kind} is newer than this server")
-        options[_CONSTRAINTS[kind]] = _constraint(kind, getattr(params, kind), facts)
+        options[CONSTRAINT_OPTIONS[kind]] = _constraint(kind, getattr(params, kind), facts)
     if params.custom_params.fields:
         options["custom_params"] = _custom_params(params)
     return options

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.chart.cluster import running_cluster
+from tests.support.quick_starts import spare_the_cores  # noqa: F401
 
 
 @pytest.fixture(scope="session")

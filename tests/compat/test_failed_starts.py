@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import tiny_gpt2
 from tests.support.server import Server, files_of, is_running
-from tests.support.waiting import wait_until
+from tests.support.waiting import POLL_OF_A_START, wait_until
 
 pytestmark = pytest.mark.patient
 
@@ -21,7 +21,7 @@ def error_of(tmp_path, *flags, **options):
                 family.update(server.family())
             return server.process.poll() is not None
 
-        wait_until(has_exited, 200)
+        wait_until(has_exited, 200, slowest_poll=POLL_OF_A_START)
         assert server.process.returncode == 1
         assert not any(map(is_running, family))
         assert files_of(instance_id) == []

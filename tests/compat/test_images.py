@@ -195,7 +195,7 @@ def test_vision_markers_without_an_image_are_only_text(server):
 
 
 def test_image_streams_outlive_a_rank_and_the_new_engine_has_the_newest_weights(server, tmp_path):
-    request = image_request(prepare("red", "blue"), 300, sampling={"n": 2})
+    request = image_request(prepare("red", "blue"), 120, sampling={"n": 2})
     old = answers(server, request)
     server.admin(calls.UpdateWeights(retrained(tiny_qwen_vl(), tmp_path / "new")))
     expected = answers(server, request)

@@ -1,5 +1,6 @@
 """A prefill server with two ranks and a decode server, over Mooncake's TCP transport."""
 
+import contextlib
 import urllib.request
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from tests.support.models import (
 from tests.support.readers import Reader
 from tests.support.router import Router
 from tests.support.server import free_ports
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import POLL_OF_A_START, holds_for, wait_until
 
 TEXT = "The capital of France is"
 STALL = 3
@@ -38,9 +39,7 @@ def pair(tmp_path_factory):
         flags += ("--disaggregation-mode", mode, "--disaggregation-bootstrap-port", port)
         flags += ("--disaggregation-transfer-backend", "mooncake_tcp", "--stall-timeout", STALL)
         flags += ("--warmup-features", "on", "--engine-restarts", 1, "--standby", "off")
-        # So that even a restart without a standby is over before the heartbeats would notice it.
-        env = {"SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": "7", "SGLANG_HOST_IP": "127.0.0.1"}
-        return FaultyServer(directory, *flags, env=env)
+        return FaultyServer(directory, *flags, env={"SGLANG_HOST_IP": "127.0.0.1"})
 
     with (
         start("prefill", "--dp-size", 2) as prefill,
@@ -119,12 +118,29 @@ def test_both_pause_and_take_an_update(pair):
     assert through_both(pair, 20) == expected()
 
 
-@pytest.mark.parametrize(("side", "room"), [("prefill", 30), ("decode", 40)])
-def test_a_side_restarts_and_only_its_transfers_end(pair, side, room):
+@contextlib.contextmanager
+def only_the_transfer_under_way_ends(pair, room):
     assert [through_both(pair, room + rank) for rank in (0, 1)] == [expected()] * 2
-    waiting = Reader(pair.decode.stream(encode(TEXT), disaggregated_params=peer(pair, room + 2)))
+    fields = {"disaggregated_params": peer(pair, room + 2), "timeout": 300}
+    waiting = Reader(pair.decode.stream(encode(TEXT), **fields))
     wait_until(lambda: pair.decode.states() == ["waiting_on_peer"])
-    getattr(pair, side).kill()
+    yield
     assert waiting.status() == "UNAVAILABLE"
-    getattr(pair, side).wait_ready()
+    for server in (pair.prefill, pair.decode):
+        server.wait_ready()
     assert [through_both(pair, room + 4 + rank) for rank in (0, 1)] == [expected()] * 2
+
+
+def test_a_prefill_restart_that_no_heartbeat_has_missed(pair):
+    def listens_again():
+        return pair.prefill.log.count("INFO loading tiny") == 2
+
+    # Frozen, the decode server finds the bootstrap port never closed, as after a quick restart.
+    with only_the_transfer_under_way_ends(pair, 30), pair.decode.frozen("scheduler"):
+        pair.prefill.kill()
+        wait_until(listens_again, 150, slowest_poll=POLL_OF_A_START)
+
+
+def test_a_decode_restart(pair):
+    with only_the_transfer_under_way_ends(pair, 40):
+        pair.decode.kill()

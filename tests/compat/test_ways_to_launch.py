@@ -18,7 +18,6 @@ from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure
 from tests.support.models import (
     CPU_FLAGS,
-    distilgpt2,
     encode,
     greedy_reference,
     lively_gpt2,
@@ -180,9 +179,10 @@ def test_both_continue_after_a_kill_but_for_penalties(launched):
 def test_sglang_serve_runs_us(installs, tmp_path):
     """The same command on 1.0.1 starts the server of test_llama_and_lora.py."""
     commands = [(folder / "sglang", "serve", "--model-type", "smg") for folder in installs.values()]
+    model = lively_gpt2()
     with (
-        Server(tmp_path, distilgpt2(), command=commands[0], cwd=tmp_path) as first,
-        Server(tmp_path, "--model-path", distilgpt2(), command=commands[1], cwd=tmp_path) as second,
+        Server(tmp_path, model, command=commands[0], cwd=tmp_path) as first,
+        Server(tmp_path, "--model-path", model, command=commands[1], cwd=tmp_path) as second,
     ):
         for server in (first, second):
             assert server.wait_ready().generate().completion_tokens == 4

@@ -126,12 +126,12 @@ class Server:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def wait_ready(self, timeout=300, slowest_poll=POLL_OF_A_START):
+    def wait_ready(self, timeout=300):
         def ready():
             assert self.process.poll() is None, f"the server exited:\n{self.log[-6000:]}"
             return self.check("readiness")
 
-        wait_until(ready, timeout, "readiness", slowest_poll)
+        wait_until(ready, timeout, "readiness", POLL_OF_A_START)
         # A worker hears of it a moment after the supervisor.
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
             wait_until(lambda: self.check("readiness", self.address) is not False)

@@ -3,6 +3,8 @@
 import time
 
 POLL = 0.02
+# Eager checks take half a core. Under a stall timeout of 1 s or more, no verdict is briefer.
+POLL_OF_A_HOLD = 0.1
 # A start needs the core that eager polls would take.
 POLL_OF_A_START = 0.3
 
@@ -24,7 +26,7 @@ def holds_until(invariant, condition, timeout=30.0):
         assert invariant()
         return condition()
 
-    wait_until(checked, timeout)
+    wait_until(checked, timeout, slowest_poll=POLL_OF_A_HOLD)
 
 
 def holds_for(invariant, seconds):

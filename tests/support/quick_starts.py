@@ -1,0 +1,23 @@
+"""A fixture that is for speed alone. `make test` runs its scheduler without it."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+MODULES = (
+    *("bert", "clip", "gemma3_causal", "gemma3_mm", "gpt2", "llama", "llava", "mistral"),
+    *("pixtral", "qwen2", "qwen2_vl", "qwen3", "siglip"),
+)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def spare_the_cores():
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    others = [path.stem for path in models.glob("*.py") if path.stem not in MODULES]
+    with pytest.MonkeyPatch.context() as patch:
+        # Importing them takes a fifth of each start.
+        patch.setenv("SGLANG_DISABLED_MODEL_ARCHS", ",".join(others))
+        # Several servers share the cores, and a model's threads would spin between its steps.
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+        yield

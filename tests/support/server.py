@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -27,6 +28,7 @@ from tests.support.waiting import POLL_OF_A_START, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 CLI = [str(Path(sys.executable).with_name("smg-servicer"))]
+MOST_PORTS = 16
 # Its own connection for each channel, and no long pause after a refused one.
 CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
@@ -36,10 +38,25 @@ CHANNEL_OPTIONS = [
 ]
 
 
+def _own_ports():
+    """Below the range that clients take theirs from, and apart from other test processes'.
+
+    A server binds its ports only a while after they were found free, so each is offered in turn.
+    """
+    share = 9000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    lowest = 20000 + share * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    blocks = range(lowest, lowest + share - MOST_PORTS, MOST_PORTS)
+    return itertools.islice(itertools.cycle(blocks), secrets.randbelow(len(blocks)), None)
+
+
+_OWN_PORTS = _own_ports()
+
+
 def free_ports(count=3):
-    """The first of several free ports in a row, below the range that clients take theirs from."""
+    """The first of several free ports in a row."""
+    assert count <= MOST_PORTS
     while True:
-        first = 20000 + secrets.randbelow(9000)
+        first = next(_OWN_PORTS)
         with contextlib.suppress(OSError), contextlib.ExitStack() as trials:
             for port in range(first, first + count):
                 trials.enter_context(socket.socket()).bind(("127.0.0.1", port))

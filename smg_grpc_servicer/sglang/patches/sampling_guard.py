@@ -64,10 +64,7 @@ def _judge_rows(sgl: Sglang) -> None:
     ) -> Any:
         logits = logits_output.next_token_logits
         if len(logits) and not (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
-            # NaN wins a maximum, so one pass over the logits finds both kinds of row.
-            best = logits.amax(dim=-1)
-            verdicts = (~best.isfinite()).int() * _Verdict.NOT_FINITE.value
-            verdicts.masked_fill_(best.isneginf(), _Verdict.NO_TOKEN_LEFT.value)
+            verdicts = _verdicts_on(logits)
             if sampling_info.grammars:
                 _add_slow_masks(verdicts, sampling_info.grammars, sampler)
             # A CPU can look first, and spare a second pass. A GPU's host would have to wait.
@@ -75,6 +72,21 @@ def _judge_rows(sgl: Sglang) -> None:
                 logits.masked_fill_(verdicts.bool().unsqueeze(-1), 0)
             setattr(logits_output, _VERDICTS, _Verdicts(verdicts))
         return sample(sampler, logits_output, sampling_info, *args, **kwargs)
+
+
+def _verdicts_on(logits: Any) -> Any:
+    import torch
+
+    # NaN wins a maximum, so one pass over the logits finds both kinds of row.
+    if logits.is_cpu:
+        # torch would wait for a thread on every core, which takes longer than the pass.
+        best = torch.from_numpy(logits.float().numpy().max(axis=-1))
+    else:
+        best = logits.amax(dim=-1)
+    not_finite, no_token_left = _Verdict.NOT_FINITE.value, _Verdict.NO_TOKEN_LEFT.value
+    marked = best.nan_to_num(nan=not_finite, posinf=not_finite, neginf=no_token_left)
+    # Finite rows cancel. On a GPU this launches half the kernels that `isfinite` and masks would.
+    return (marked - best.nan_to_num(nan=0, posinf=0, neginf=0)).int()
 
 
 def _add_slow_masks(verdicts: Any, grammars: list[Any], sampler: Any) -> None:

@@ -24,7 +24,7 @@ define lint
 	$(STUBS) --check
 endef
 
-.PHONY: install serve serve-chat check test test-compat lint stubs bench soak
+.PHONY: install serve serve-chat check test test-compat test-full lint stubs bench soak
 
 install: .venv/.sglang-$(SGLANG)
 
@@ -51,6 +51,10 @@ test-compat: install
 	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m patient tests/compat $(ARGS) $(OR_NONE_SELECTED)
 	$(BIN)/pytest -m "not patient" tests/compat $(ARGS) $(OR_NONE_SELECTED)
+
+# The long matrices, which .ci/run leaves out.
+test-full: install
+	$(BIN)/pytest tests/full $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

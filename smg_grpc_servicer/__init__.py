@@ -1,3 +1,3 @@
 """A gRPC health and orchestration gateway in front of SGLang's schedulers."""
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"

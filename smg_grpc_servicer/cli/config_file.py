@@ -1,6 +1,8 @@
 """Reads --config. Each value stays the text that was typed, as on the command line."""
 
 import json
+import re
+import unicodedata
 from pathlib import Path
 
 import yaml
@@ -9,17 +11,42 @@ from smg_grpc_servicer.errors import FatalError, one_line
 
 Value = str | list[str]
 
+# Valid YAML that no loader takes: tabs on a line without content, and after a list's dash.
+_IDLE_TABS = re.compile(r"^(?:[ \t]+(?=#|\r?$)| *-[ \t]+)", re.MULTILINE)
+# They come with text that is copied from a page, and YAML takes them for letters.
+_FALSE_SPACE = re.compile(r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000]")
+_QUOTED_OR_COMMENT = re.compile(r"""(?<![^ \t\[{,:])(?:"(?:[^"\\]|\\.)*"|'[^']*')|(?<![^ \t])#.*""")
+
 
 def read_config(path: str) -> dict[str, Value]:
     """By flag name without its dashes, in the order in which they were last given."""
     try:
-        # As bytes, so that YAML finds the encoding from a byte-order mark. Composed and not
-        # loaded, since loading reads 1.10 as 1.1, 0300 as 192 and off as False.
-        return _flags(yaml.compose(Path(path).read_bytes(), yaml.SafeLoader), path)
+        data = Path(path).read_bytes()
+        text = data.decode(yaml.reader.Reader(data).encoding).removeprefix("\ufeff")
+        _refuse_false_spaces(text, path)
+        text = _IDLE_TABS.sub(lambda found: found[0].replace("\t", " "), text)
+        # Composed and not loaded, since loading reads 1.10 as 1.1, 0300 as 192 and off as False.
+        # PyYAML's own scanner refuses every tab, so this is libyaml's.
+        return _flags(yaml.compose(text, yaml.CSafeLoader), path)
     except OSError as error:
         raise FatalError(f"cannot read --config {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
-        raise FatalError(f"--config {path} is not valid YAML: {one_line(error)}") from None
+        tabbed = isinstance(error, yaml.MarkedYAMLError) and _is_at_a_tab(error, text)
+        cause = f"indent with spaces, not tabs: {one_line(error)}" if tabbed else one_line(error)
+        raise FatalError(f"--config {path} is not valid YAML: {cause}") from None
+
+
+def _is_at_a_tab(error: yaml.MarkedYAMLError, text: str) -> bool:
+    return error.problem_mark is not None and text.startswith("\t", error.problem_mark.index)
+
+
+def _refuse_false_spaces(text: str, path: str) -> None:
+    for number, line in enumerate(text.split("\n"), 1):
+        if found := _FALSE_SPACE.search(_QUOTED_OR_COMMENT.sub("", line)):
+            raise FatalError(
+                f"line {number} of --config {path} has a {unicodedata.name(found[0]).lower()} "
+                f"(U+{ord(found[0]):04X}): type a plain space, or put the value in quotes"
+            )
 
 
 def _flags(root: yaml.Node | None, path: str) -> dict[str, Value]:

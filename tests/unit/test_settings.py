@@ -138,3 +138,41 @@ def test_sglangs_warmup_timeout_holds_unless_ours_is_given():
     assert parse(SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 1800
     assert parse(SGLANG_WARMUP_TIMEOUT="-1").warmup_timeout == 600
     assert parse("--warmup-timeout", 5, SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "port:\t4000\nwarmup-batch-sizes:\t[2,\t8]\n",
+        "port: 4000\t# ours\nwarmup-batch-sizes:\t# two\n  - 2\t# small\n  - 8\n",
+        "port: 4000\t\r\nwarmup-batch-sizes:\t\r\n  -\t2\r\n\t\r\n  - 8\t",
+        "\t# all\nport: 4000\n\t\nwarmup-batch-sizes: [2, 8] # a\xa0comment",
+    ],
+)
+def test_tabs_are_taken_where_yaml_allows_them(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    assert parse("--config", tmp_path / "c.yaml") == parse(
+        "--port", 4000, "--warmup-batch-sizes", "2,8"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("port: 4000\nworkers:\xa02", "line 2 of .* has a no-break space"),
+        ("\xa0\xa0workers: 2", "line 1 of .* has a no-break space"),
+        ("served-model-name: it's\xa0", "line 1 of .* has a no-break space"),
+        ("api-key: k\xa0# ours", "line 1 of .* has a no-break space"),
+        ("api-key: k\u200b", "line 1 of .* has a zero width space"),
+        ("# \xe9\nwarmup-batch-sizes:\n\t- 2", "indent with spaces, not tabs.* line 3"),
+    ],
+)
+def test_a_character_that_looks_like_a_space_is_named(tmp_path, text, error):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(FatalError, match=error):
+        parse("--config", tmp_path / "c.yaml")
+
+
+def test_quotes_keep_any_space(tmp_path):
+    (tmp_path / "c.yaml").write_text('served-model-name: "a\xa0b\tc"')
+    assert parse("--config", tmp_path / "c.yaml").engine_config["served-model-name"] == "a\xa0b\tc"

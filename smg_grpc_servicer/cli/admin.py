@@ -64,9 +64,9 @@ def _add_flags(parser: argparse.ArgumentParser, entry: Entry) -> None:
             parser.add_argument(field.name, nargs=nargs, **options)
         else:
             parser.add_argument(f"--{field.name.replace('_', '-')}", **options)
-    parser.add_argument(
-        "address", nargs="?", default=client.health_address(), help="default: %(default)s"
-    )
+    # Not %(default)s, which argparse cannot fill in while it parses intermixed arguments.
+    address = client.health_address()
+    parser.add_argument("address", nargs="?", default=address, help=f"default: {address}")
     parser.add_argument(
         "--admin-api-key",
         default=os.environ.get("SMG_SERVICER_ADMIN_API_KEY"),

@@ -122,3 +122,10 @@ def test_bad_input_is_named_and_reaches_no_scheduler(start):
     result = run_cli("log-level", "loud", server.health_address)
     assert (result.returncode, "log_level must be one of" in result.stderr) == (1, True)
     assert (server.journal("control"), server.check("readiness")) == ([], True)
+
+
+@pytest.mark.parametrize("entry", CATALOG, ids=lambda entry: entry.command)
+def test_every_command_has_its_help(entry):
+    result = run_cli(entry.command, "--help")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "default: 127.0.0.1:30002" in result.stdout

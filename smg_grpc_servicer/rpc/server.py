@@ -6,6 +6,7 @@ that takes large requests has a method `parsed_bytes`, which gives its limit.
 """
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection
 
-from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.errors import RequestError, encodable, invalid, one_line
 from smg_grpc_servicer.rpc.health_service import Context
 from smg_grpc_servicer.rpc.request_size import PARSED_BYTES, check_request_size
 
@@ -35,7 +36,7 @@ _OPTIONS = (
     ("grpc.enable_channelz", 0),
 )
 # The status travels in HTTP/2 trailers, which clients limit to a few KiB.
-_LONGEST_DETAILS = 1000
+_LONGEST_DETAILS_BYTES = 1000
 # The second is how a write fails.
 _CLIENT_HAS_GONE = (asyncio.CancelledError, grpc.aio.InternalError)
 
@@ -87,12 +88,20 @@ def _handler(
         finally:
             if count is not None:
                 count(name, code)
-        return await context.abort(grpc.StatusCode[code], details[:_LONGEST_DETAILS], trailers)
+        return await context.abort(grpc.StatusCode[code], _short_enough(details), trailers)
 
     # The same on the wire. With a unary handler, gRPC holds the request until the call ends.
     if method.server_streaming:
         return grpc.stream_stream_rpc_method_handler(handle)
     return grpc.stream_unary_rpc_method_handler(handle)
+
+
+def _short_enough(details: str) -> str:
+    """On the wire, a byte that is not printable ASCII takes three."""
+    text = encodable(details[:_LONGEST_DETAILS_BYTES])
+    sizes = (1 if " " <= each <= "~" and each != "%" else 3 * len(each.encode()) for each in text)
+    kept = sum(total <= _LONGEST_DETAILS_BYTES for total in itertools.accumulate(sizes))
+    return text[:kept]
 
 
 async def _read(context: Context, kind: Any, parsed_bytes: Callable[[], int]) -> Any:

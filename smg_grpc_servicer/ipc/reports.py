@@ -160,7 +160,6 @@ class Welcome(msgspec.Struct, tag=True):
     # A worker that joins a server at work stays off the serving port until it is warm.
     listen_when_warm: bool
     warm_engine_shapes: bool
-    take_warmup_lock: bool
     segments_swept: int
     # Unlike `number`, a replacement gets a new one.
     serial: int = 0
@@ -190,6 +189,9 @@ class Bulletin(msgspec.Struct, tag=True):
     model_info: dict[str, Any] = {}
     logging: SetLogLevel | None = None
     is_gated: bool = False
+    is_draining: bool = False
+    # The file at which workers take turns, if there are several.
+    warmup_lock: str | None = None
 
 
 class Warmed(msgspec.Struct, tag=True):

@@ -136,7 +136,6 @@ class WorkerPool:
             number=slot.number,
             listen_when_warm=has_served or slot.is_attached,
             warm_engine_shapes=slot.number == 0 and not self._engine_is_warm,
-            take_warmup_lock=len(self.slots) > 1,
             segments_swept=swept,
             serial=next(self._serials),
         )

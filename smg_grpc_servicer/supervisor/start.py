@@ -36,7 +36,7 @@ def run_server(settings: Settings) -> int:
         files = held.enter_context(contextlib.closing(RuntimeFiles(instance)))
 
         async def run() -> int:
-            return await Supervisor(instance, swept, files.restore).run()
+            return await Supervisor(instance, swept, files).run()
 
         return uvloop.run(run())
 

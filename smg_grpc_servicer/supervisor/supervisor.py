@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable
 
 from prometheus_client.core import Metric
 
@@ -28,6 +27,7 @@ from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
 from smg_grpc_servicer.supervisor.processes import Process, Processes
+from smg_grpc_servicer.supervisor.runtime_files import RuntimeFiles
 from smg_grpc_servicer.supervisor.side_ports import SidePorts
 
 # Seconds that the kernel gets to end what is killed.
@@ -40,13 +40,8 @@ _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 class Supervisor:
-    def __init__(
-        self,
-        instance: Instance,
-        segments_swept: int,
-        restore_files: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._restore_files = restore_files
+    def __init__(self, instance: Instance, segments_swept: int, files: RuntimeFiles) -> None:
+        self._files = files
         self._instance = instance
         self._settings = instance.settings
         self._swept = segments_swept
@@ -107,7 +102,7 @@ class Supervisor:
             self._board.post(self._board.status(), now)
             return
         self._monitor.tick(now)
-        self._restore_files()
+        self._files.restore()
         self._processes.reap()
         self._pool.step()
         self._publish()
@@ -134,6 +129,8 @@ class Supervisor:
         bulletin = self._monitor.bulletin(status, now)
         self._restarts.add_orders(bulletin, judgement)
         self._admin.add_orders(bulletin)
+        if len(self._pool.slots) > 1 and not self._settings.skip_server_warmup:
+            bulletin.warmup_lock = self._files.warmup_lock()
         return bulletin
 
     def _advance(self, now: float) -> None:

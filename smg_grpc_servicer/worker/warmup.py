@@ -5,7 +5,6 @@ import contextlib
 import fcntl
 import gc
 import logging
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -89,9 +88,7 @@ class WarmupRunner:
             yield
             return
         self._enter("queued")
-        # Never unlinked here: the next worker would lock a new file while another has this one.
-        flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW
-        with os.fdopen(os.open(lock_path, flags, 0o600), "rb") as lock:
+        with open(lock_path, "rb") as lock:  # noqa: ASYNC230 - an open file of the supervisor
             while not try_lock(lock, fcntl.LOCK_EX):  # noqa: ASYNC110 - flock has no event
                 await asyncio.sleep(_LOCK_POLL)
             # If the last holder died, its requests are being aborted. Stay behind that.

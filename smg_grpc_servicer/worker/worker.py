@@ -39,7 +39,7 @@ from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.rpc.tls import Credentials
 from smg_grpc_servicer.shm.describe import describe_shm
-from smg_grpc_servicer.shm.names import image_segment_prefix, owner_key, warmup_lock_name
+from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.inference import Inference
@@ -176,8 +176,7 @@ class Worker:
         steps = plan_steps(facts, settings, engine_shapes=welcome.warm_engine_shapes)
         if welcome.warm_engine_shapes:
             steps += feature_steps(facts, settings)
-        name = warmup_lock_name(owner_key(self._supervisor_pid))
-        lock = os.path.join(self._instance.temp_dir, name) if welcome.take_warmup_lock else None
+        lock = self._service.bulletin.warmup_lock
         await self._warmup.run(
             inference, steps, lock, lambda: asyncio.shield(self._listen(welcome))
         )

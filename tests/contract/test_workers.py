@@ -168,6 +168,19 @@ def test_four_warm_ups_run_one_at_a_time(start, kill_the_holder):
     assert not lock.exists()
 
 
+def test_deleting_the_lock_file_lets_nobody_warm_up_beside_the_holder(start):
+    server = start("--workers", 2, ready=False, script={"admits": False})
+    wait_until(lambda: warmup_states(server) == ["queued", "running"], 30)
+    lock_file(server).unlink()
+    waiter = next(worker.worker for worker in warmups(server) if worker.state == "queued")
+    os.kill(server.pids("worker")[waiter], signal.SIGKILL)
+    wait_until(lambda: server.metric("worker_restarts_total") == 1)
+    wait_until(lambda: warmups(server)[waiter].queue_wait_seconds > 0.5)
+    assert len(server.journal("request", "w")) == 1
+    server.script(admits=True)
+    server.wait_ready()
+
+
 def test_one_worker_warms_every_rank_without_a_lock_file(start):
     server = start(ranks=2)
     assert {request["rank"] for request in server.journal("request", "w")} == {0, 1}

@@ -42,6 +42,7 @@ async def test_the_lock_covers_the_requests_only_and_the_hook_precedes_the_freez
     tmp_path, monkeypatch
 ):
     lock, events = tmp_path / "lock", []
+    lock.touch()
 
     def note(event):
         with lock.open("rb") as other:

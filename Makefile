@@ -30,12 +30,11 @@ install: .venv/.sglang-$(SGLANG)
 
 serve: install
 	@folder=$$($(BIN)/python scripts/fetch_model.py $(MODEL)) && \
-	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) \
-		--engine-restarts 3 $(ARGS)
+	exec $(BIN)/smg-servicer serve --model-path "$$folder" --served-model-name $(MODEL) $(ARGS)
 
 # A chat model, with the router's OpenAI API in front of it.
 serve-chat: install
-	@exec $(BIN)/python scripts/serve_with_router.py $(CHAT_MODEL) --engine-restarts 3 $(ARGS)
+	@exec $(BIN)/python scripts/serve_with_router.py $(CHAT_MODEL) $(ARGS)
 
 # In an environment of its own, which has no SGLang.
 check: $(LIGHT)/.installed

@@ -2,6 +2,8 @@
 
 import msgspec
 
+_USUAL_RESTARTS = 3
+
 
 class Settings(msgspec.Struct, kw_only=True, frozen=True):
     host: str = "127.0.0.1"
@@ -23,7 +25,8 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     drain_delay: float = 0.0
     drain_timeout: float = 60.0
 
-    engine_restarts: int = 0
+    # None allows the usual number wherever restarts work. Read it through `restarts_allowed`.
+    engine_restarts: int | None = None
     resume_timeout: float = 120.0
     # None derives it from how long the first start took.
     restart_timeout: float | None = None
@@ -69,6 +72,12 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def is_follower(self) -> bool:
         return self.node_rank > 0
+
+    def restarts_allowed(self, nodes: int) -> int:
+        """In an hour."""
+        if self.engine_restarts is not None:
+            return self.engine_restarts
+        return _USUAL_RESTARTS if nodes == 1 and not self.is_follower else 0
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

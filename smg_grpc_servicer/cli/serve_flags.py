@@ -101,7 +101,11 @@ OWN_FLAGS = (
     Flag("max_paused_requests", _from_zero, "samples that may wait out a pause or an update"),
     Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM or a cordon"),
     Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
-    Flag("engine_restarts", _from_zero, "restarts in place allowed in an hour (default: 0)"),
+    Flag(
+        "engine_restarts",
+        _from_zero,
+        "restarts in place allowed in an hour; 0 turns them off (default: 3 on one node)",
+    ),
     Flag("resume_timeout", _timeout, "seconds for which a request waits for a restart"),
     Flag(
         "restart_timeout",

@@ -52,6 +52,8 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     dp_size: int
     pipeline_stages: int = 1
     nodes: int = 1
+    # On a follower: where node 0's first scheduler listened when the model had loaded.
+    rendezvous: tuple[str, int] | None = None
     is_generation: bool
     vocab_size: int
     context_length: int

@@ -28,6 +28,7 @@ from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
 from smg_grpc_servicer.shm import args_segment
+from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
 
 logger = logging.getLogger(__package__)
 
@@ -70,6 +71,7 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
 
 def main() -> None:
+    leave_ending_to_the_supervisor()
     never_block_on_stderr()
     instance = args_segment.read(int(sys.argv[1]))
     # The first engine has given every notice and warning already.

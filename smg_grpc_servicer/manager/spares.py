@@ -16,7 +16,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from multiprocessing import context, reduction, spawn
+from multiprocessing import context, reduction, resource_tracker, spawn
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +25,7 @@ from typing import Any, Literal
 import msgspec
 
 from smg_grpc_servicer.manager.variables import with_variables
+from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,9 @@ class Spares:
     ) -> None:
         # The default would be to fork, and the children inherit the choice.
         multiprocessing.set_start_method("spawn", force=True)
+        # It starts with the first process otherwise, and its start unblocks the signals.
+        resource_tracker.ensure_running()
+        leave_ending_to_the_supervisor()
         self._base = dict(os.environ)
         self._by_imports: dict[str, str | None] = {}
         self._idle = [_Spare(recipe, preload, directory) for recipe in recipes]

@@ -67,8 +67,7 @@ class Engines:
             logger.info("a standby is ready")
 
     def keep_standby(self) -> None:
-        settings = self._instance.settings
-        is_wanted = settings.engine_restarts and settings.standby == "on"
+        is_wanted = self._instance.settings.standby == "on"
         if is_wanted and self._standby is None and time.monotonic() >= self._standby_due_at:
             try:
                 self._standby = self._spawn(STANDBY_ARGUMENT)

@@ -59,7 +59,7 @@ class Restarts:
         self._pool = pool
         self._lifecycle = lifecycle
         self._fail = fail
-        self._budget = policy.RestartBudget(self._settings.engine_restarts)
+        self._budget = policy.RestartBudget(self._settings.restarts_allowed(nodes=1))
         self._quarantine = policy.Quarantine()
         self._created_at = time.monotonic()
         self._first_start: float | None = None
@@ -72,9 +72,15 @@ class Restarts:
         self.quarantined = 0
 
     @property
+    def _allowed(self) -> int:
+        """By default none, until an engine has loaded and is known to be on one node."""
+        facts, settings = self._pool.facts, self._settings
+        return settings.restarts_allowed(facts.nodes) if facts else settings.engine_restarts or 0
+
+    @property
     def takes_failures(self) -> bool:
         lifecycle = self._lifecycle
-        is_on = self._settings.engine_restarts or lifecycle.outage
+        is_on = self._allowed or lifecycle.outage
         return bool(is_on and lifecycle.has_served and not lifecycle.failure)
 
     def begin(self, incident: Incident, last_look: Callable[[], Awaitable[None]]) -> None:
@@ -115,7 +121,7 @@ class Restarts:
         if lifecycle.has_served and self._first_start is None:
             self._first_start = now - self._created_at
         if not lifecycle.outage or lifecycle.failure:
-            if lifecycle.phase == "serving":
+            if lifecycle.phase == "serving" and self._allowed:
                 self._engines.keep_standby()
             return False
         if lifecycle.engine_is_warm:
@@ -145,18 +151,14 @@ class Restarts:
         if trouble and (which := policy.release_at(trouble.state, on_stall=on_stall)):
             bulletin.refusal = bulletin.refusal or trouble.description
             bulletin.release = Release(trouble.description, only_unsent=which == "unsent")
-            if (
-                which == "unsent"
-                and self._settings.engine_restarts
-                and not self._engines.is_stopped
-            ):
+            if which == "unsent" and self._allowed and not self._engines.is_stopped:
                 stalled = [rank.dp_rank for rank in judgement.ranks if rank.state == "stalled"]
                 bulletin.release.spared = read_batches(self._instance.engine_dir, stalled)
 
     def describe(self, status: RecoveryStatus, now: float) -> None:
         status.restarts = sum(self.counts.values())
-        status.restarts_allowed = self._settings.engine_restarts
-        status.restarts_left = self._budget.left(now)
+        status.restarts_allowed = self._allowed
+        status.restarts_left = min(self._budget.left(now), self._allowed)
         status.last_cause = self._last_cause
         status.standby = self._engines.standby_state
         status.requests_held = self._pool.held
@@ -177,7 +179,7 @@ class Restarts:
             self._fail(f"the restart failed: {incident.cause}")
             return
         if incident.kind != "operator" and not self._budget.spend(time.monotonic()):
-            allowed = self._settings.engine_restarts
+            allowed = self._allowed
             self._fail(f"{incident.cause}; the {allowed} --engine-restarts of an hour are used up")
             return
         self.counts[incident.kind] += 1

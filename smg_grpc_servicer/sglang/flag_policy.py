@@ -100,7 +100,7 @@ def check_flags(sgl: Sglang, server_args: Any) -> None:
             logger.warning("ignoring %s: %s", ", ".join(ignored), reason)
 
 
-def check_restarts(server_args: Any, engine_restarts: int) -> None:
+def check_restarts(server_args: Any, engine_restarts: int | None) -> None:
     if engine_restarts and server_args.nnodes > 1:
         raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
 

@@ -5,10 +5,13 @@ import json
 import logging
 import os
 import re
+import socket
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
+from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import versions
@@ -106,6 +109,7 @@ class Model:
             dp_size=known["dp_size"],
             pipeline_stages=args.pp_size,
             nodes=args.nnodes,
+            rendezvous=_reached_at(args.dist_init_addr) if args.node_rank > 0 else None,
             is_generation=config.is_generation,
             vocab_size=known["vocab_size"],
             context_length=config.context_len,
@@ -257,6 +261,18 @@ class Model:
             if isinstance(cached, str):
                 return os.path.dirname(cached)
         return None
+
+
+def _reached_at(address: str | None) -> tuple[str, int] | None:
+    """By number, since its name may pass to another machine while this one drains."""
+    parts = urlsplit(f"//{address}")
+    try:
+        with socket.create_connection((parts.hostname, parts.port or 0), timeout=5) as connection:
+            host, port, *_ = connection.getpeername()
+    except (OSError, ValueError) as error:
+        logger.warning("a drain cannot tell whether node 0 is gone: %s", one_line(error))
+        return None
+    return host, port
 
 
 def public_args(values: dict[str, Any]) -> dict[str, Any]:

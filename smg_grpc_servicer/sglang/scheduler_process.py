@@ -85,7 +85,7 @@ def patch_scheduler(
     keep_every_chunks_states(sgl)
     survive_unwritable_profiles(sgl)
     answer_for_all(sgl, reply_address)
-    if instance.settings.engine_restarts:
+    if instance.settings.restarts_allowed(args.nnodes):
         accept_continuations(sgl)
         record_batches(sgl, BatchRecord(instance.engine_dir, dp_rank), args.pp_size)
     if args.enable_lora:

@@ -11,6 +11,7 @@ from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import Stop
 from smg_grpc_servicer.logs import TIME_FORMAT
 from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.supervisor.leader import leader_is_gone
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
@@ -73,12 +74,25 @@ class Ending:
         self._monitor.accepts_while_draining = False
         self._publish()
 
-        def is_drained() -> bool:
-            # A follower's schedulers serve node 0's streams, of which it knows nothing.
-            return cut_short() or (self._pool.is_drained and not settings.is_follower)
-
-        if not await self.wait(is_drained, settings.drain_timeout) and self._pool.in_flight:
+        if settings.is_follower:
+            await self._outlast_node_0(cut_short)
+        elif (
+            not await self.wait(
+                lambda: cut_short() or self._pool.is_drained, settings.drain_timeout
+            )
+            and self._pool.in_flight
+        ):
             logger.warning("ending %d requests that have not finished", self._pool.in_flight)
+
+    async def _outlast_node_0(self, cut_short: Callable[[], bool]) -> None:
+        """A follower's schedulers serve node 0's streams, of which it knows nothing."""
+        settings, facts = self._settings, self._pool.facts
+        loss: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if facts and facts.rendezvous:
+            loss = asyncio.create_task(leader_is_gone(facts.rendezvous, settings.stall_timeout))
+        await self.wait(lambda: cut_short() or loss.done(), settings.drain_timeout)
+        if not loss.cancel():
+            logger.warning("node 0 is gone, so nothing is left to drain")
 
     async def stop(self, manager: Link | None) -> None:
         # A hung engine would not read the order to exit.

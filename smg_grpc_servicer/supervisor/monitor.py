@@ -114,6 +114,7 @@ class Monitor:
             prefill_pending_tokens=sum(slot.prefill_pending_tokens for slot in self._pool.slots),
             has_streams=any(slot.has_streams for slot in self._pool.slots),
             is_gated=self._is_gated and self.lifecycle.engine_is_warm,
+            is_draining=self.lifecycle.phase == "draining",
         )
 
     def queue_depths(self, now: float) -> list[int]:

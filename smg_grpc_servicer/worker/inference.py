@@ -35,8 +35,9 @@ class Inference:
         segment_prefix: str,
     ) -> None:
         self.facts = facts
+        self.outlives_engines = settings.restarts_allowed(facts.nodes) > 0
         # Half of a prefill/decode request is in its peer, which we cannot rewind.
-        self._keeps = bool(settings.engine_restarts) and facts.disaggregation == "null"
+        self._keeps = self.outlives_engines and facts.disaggregation == "null"
         self._validator: Revalidator | None = None
         self._settings = settings
         self._streams = streams

@@ -79,7 +79,7 @@ class SchedulerService:
         try:
             result = await self._manager.call(calls.Abort(request.request_id))
         except RequestError:
-            if not self._settings.engine_restarts or self.inference is None:
+            if self.inference is None or not self.inference.outlives_engines:
                 raise
             result = calls.Result(message="aborted the requests that wait for the engine")
         if self.bulletin.is_recovering or not self._manager.connected:

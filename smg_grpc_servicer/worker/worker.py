@@ -40,6 +40,7 @@ from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.rpc.tls import Credentials
 from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.shm.names import image_segment_prefix
+from smg_grpc_servicer.signals import ENDING_SIGNALS
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.inference import Inference
@@ -52,6 +53,10 @@ from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps
 # Time for the last statuses to reach their clients.
 _STOP_GRACE = 0.5
 _FOR_EVER = 1e9
+# Stall timeouts for which a client that does not read may hold up a drain.
+_UNREAD_STALLS = 3
+# Seconds in which the supervisor says that a signal has reached it too.
+_SIGNAL_SPREAD = 0.5
 _LEFT = "the worker was told to exit"
 
 
@@ -89,8 +94,10 @@ class Worker:
 
     async def run(self) -> str:
         """Return the failure that the supervisor was told of, if there was one."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._leave)
+        loop = asyncio.get_running_loop()
+        for number in ENDING_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                loop.add_signal_handler(number, loop.call_later, _SIGNAL_SPREAD, self._leave)
         try:
             await connect(self._instance.supervisor_socket, self._link)
         except OSError as error:
@@ -185,7 +192,8 @@ class Worker:
         # If the manager has died, the supervisor is about to say so, and knows the cause. A
         # process that held a GPU can close its sockets well before it is seen to end.
         settings = self._settings
-        await asyncio.sleep(settings.stall_timeout if settings.engine_restarts else _STOP_GRACE)
+        restarts = self._facts and settings.restarts_allowed(self._facts.nodes)
+        await asyncio.sleep(settings.stall_timeout if restarts else _STOP_GRACE)
         raise FatalError("it has lost its link to the request manager")
 
     async def _listen(self, welcome: Welcome) -> None:
@@ -256,6 +264,8 @@ class Worker:
             self._service.inference.quarantined = bulletin.quarantined
             has_turn = bulletin.trying == self._welcome.result().number
             self._holder.on_bulletin(bulletin, has_turn=has_turn)
+        if bulletin.is_draining or self._leaving:
+            self._streams.unread.end_for_a_drain(_UNREAD_STALLS * self._settings.stall_timeout)
         self._report()
         self._heap.trim_if_grown()
         if self._leaving and (self._leaving.done() or not self._in_flight()):
@@ -297,6 +307,8 @@ class Worker:
 
     def _leave(self) -> None:
         """A signal to this worker alone: close its port, and let its streams finish."""
+        if self._welcome.done() and self._service.bulletin.is_draining:
+            return
         if self._server is None or self._leaving is not None:
             self._stop(_LEFT)
         else:

@@ -10,7 +10,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc import calls
 from tests.contract.conftest import HANG, SHORT_TIMEOUTS, STALL
-from tests.contract.test_recovery import RESTARTS, SLOW, begun, is_whole
+from tests.contract.test_recovery import SLOW, begun, is_whole
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import failure, generate_request
 from tests.support.readers import Reader, in_background
@@ -91,7 +91,7 @@ def test_the_route_aborts_by_default_as_sglangs_does(start):
 
 
 def test_an_update_waits_for_running_requests_and_new_ones_wait_for_it(start):
-    server = start(*RESTARTS, "--workers", 2, ranks=2, script=SLOW)
+    server = start("--workers", 2, ranks=2, script=SLOW)
     before = begun(server, data_parallel_rank=0)
     server.script(blocked=True)
     update = in_background(
@@ -169,7 +169,7 @@ def test_ranks_that_differ_serve_nothing_until_they_are_mended(start):
 
 
 def test_a_pause_and_a_log_level_outlast_the_engine_and_the_worker(start):
-    server = start(*RESTARTS, *SHORT_TIMEOUTS, script=SLOW)
+    server = start(*SHORT_TIMEOUTS, script=SLOW)
     assert server.command_line("log-level", "debug").returncode == 0
     stream = begun(server)
     server.admin(calls.Pause())
@@ -192,7 +192,7 @@ def test_a_pause_and_a_log_level_outlast_the_engine_and_the_worker(start):
 
 
 def test_a_restart_on_request_loses_nothing_and_spends_no_budget(start):
-    server = start(*RESTARTS, script=SLOW)
+    server = start(script=SLOW)
     stream = begun(server, tokens=200)
     assert server.command_line("restart-engine").stdout.startswith("the engine is back after")
     assert server.check("readiness")

@@ -13,7 +13,9 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.proto.status_pb2 import GetStatusRequest
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
 from tests.contract.conftest import SHORT_TIMEOUTS
-from tests.support.calls import completes, failure
+from tests.contract.test_requests import SMALL_WINDOW
+from tests.support.calls import completes, failure, generate_request
+from tests.support.readers import Reader
 from tests.support.server import files_of, free_ports, is_running, nothing_left_of, run_cli
 from tests.support.waiting import holds_until, wait_until
 
@@ -61,14 +63,14 @@ def test_health_through_the_phases(start):
         (
             2,
             "controller",
-            signal.SIGTERM,
-            "data-parallel controller (pid {}) was killed by SIGTERM",
+            signal.SIGUSR1,
+            "data-parallel controller (pid {}) was killed by SIGUSR1",
         ),
         (2, "manager", signal.SIGKILL, "request manager (pid {}) was killed by SIGKILL"),
     ],
 )
 def test_a_death_ends_the_server_and_is_named(start, ranks, role, end, cause):
-    server = start(ranks=ranks, script={"step_time": 0.01})
+    server = start("--engine-restarts", 0, ranks=ranks, script={"step_time": 0.01})
     stream = server.stream(tokens=50_000, data_parallel_rank=0)
     next(stream)
     victim = server.pids(role)[-1]
@@ -101,13 +103,44 @@ def test_a_draining_follower_waits_for_node_0(start):
     assert server.wait_exit() == 0
 
 
-def test_sigterm_accepts_for_the_delay_and_lets_streams_finish(start):
-    server = start("--drain-delay", 1, "--workers", 2, script={"step_time": 0.01})
+def test_a_draining_follower_does_not_wait_for_a_node_0_that_is_gone(start):
+    with socket.create_server(("127.0.0.1", 0)) as leader:
+        flags = ("--node-rank", 1, "--rendezvous-port", leader.getsockname()[1])
+        server = start(*flags, *SHORT_TIMEOUTS, "--drain-timeout", 600)
+        server.process.terminate()
+        wait_until(lambda: server.status().phase == "draining")
+        holds_until(lambda: server.check("liveness"), lambda: server.status().phase_age_seconds > 2)
+    assert server.wait_exit(10) == 0
+    assert "node 0 is gone" in server.log
+
+
+def test_a_client_that_does_not_read_holds_up_no_drain(start):
+    server = start(*SHORT_TIMEOUTS, "--drain-timeout", 600, script={"step_time": 0.01})
+    stub = type(server.stub)(server.connect(options=SMALL_WINDOW))
+    unread = stub.Generate(
+        generate_request(tokens=90_000, return_logprob=True, top_logprobs_num=99)
+    )
+    next(unread)
+    read = Reader(server.stream(tokens=500))
+    wait_until(lambda: read.responses)
+    server.process.terminate()
+    assert server.wait_exit(20) == 0
+    assert read.completes()[0].completion_tokens == 500
+    assert failure(list, unread)[0] == "UNAVAILABLE"
+
+
+@pytest.mark.parametrize("whom", ["the supervisor", "every process", "every process, it last"])
+def test_sigterm_accepts_for_the_delay_and_lets_streams_finish(start, whom):
+    server = start("--drain-delay", 1, "--workers", 2, ranks=2, script={"step_time": 0.01})
+    family = server.wait_standby().family()
     long = server.stream(tokens=250)
     next(long)
     with nothing_left_of(server):
-        server.process.terminate()
         signalled_at = time.monotonic()
+        for process in {"the supervisor": family[:1], "every process": family}.get(
+            whom, family[::-1]
+        ):
+            process.terminate()
         wait_until(lambda: server.check("readiness") is False, 0.5)
 
         def is_refused():
@@ -124,6 +157,7 @@ def test_sigterm_accepts_for_the_delay_and_lets_streams_finish(start):
         assert failure(server.stream) == ("UNAVAILABLE", "the server is draining")
         assert completes(long)[0].completion_tokens == 250
         assert server.wait_exit() == 0
+    assert "WARNING" not in server.log
 
 
 def test_streams_past_the_drain_timeout_end_unavailable(start):

@@ -17,7 +17,6 @@ from tests.support.readers import Reader, stays_live_until_read
 from tests.support.server import files_of, is_running, nothing_left_of, run_cli
 from tests.support.waiting import wait_until
 
-RESTARTS = ("--engine-restarts", 3)
 SLOW = {"step_time": 0.01}
 IMAGE = {
     "pixel_values": {"data": bytes(4096), "shape": [1024], "dtype": "float32"},
@@ -47,7 +46,7 @@ def hold_the_next_load(server):
 
 @pytest.mark.parametrize("role", ["scheduler", "controller", "manager"])
 def test_a_death_loses_no_request_and_leaves_nothing_of_the_old_engine(start, role):
-    server = start(*RESTARTS, *SHORT_TIMEOUTS, "--vision", "--workers", 2, ranks=2, script=SLOW)
+    server = start(*SHORT_TIMEOUTS, "--vision", "--workers", 2, ranks=2, script=SLOW)
     wait_until(lambda: server.metric("health_signals_total", dp_rank=1) >= 2)
     old = [psutil.Process(pid) for pid in server.pids("scheduler") + server.pids("manager")]
     leftover = Path(f"/dev/shm/sglang_loads_{server.status().instance_id}_0.shm")
@@ -76,7 +75,7 @@ def test_a_death_loses_no_request_and_leaves_nothing_of_the_old_engine(start, ro
 
 
 def test_what_callers_get_while_the_engine_is_away(start):
-    server = start(*RESTARTS, "--workers", 2, script=SLOW)
+    server = start("--workers", 2, script=SLOW)
     aborted, kept = begun(server, tokens=5000, request_id="mine"), begun(server, tokens=200)
     expiring = begun(server, tokens=5000, timeout=3)
     hold_the_next_load(server)
@@ -102,7 +101,7 @@ def test_what_callers_get_while_the_engine_is_away(start):
 
 
 def test_a_second_death_during_the_restart_blames_nobody(start):
-    server = start(*RESTARTS, script=SLOW)
+    server = start(script=SLOW)
     stream = begun(server)
     first = server.pids("scheduler")
     hold_the_next_load(server)
@@ -114,7 +113,7 @@ def test_a_second_death_during_the_restart_blames_nobody(start):
 
 
 def test_a_hung_rank_is_replaced_before_liveness_fails(start):
-    server = start(*RESTARTS, *SHORT_TIMEOUTS, script=SLOW)
+    server = start(*SHORT_TIMEOUTS, script=SLOW)
     stream = begun(server)
     with server.frozen("scheduler"):
         stays_live_until_read(server, [stream])
@@ -126,7 +125,7 @@ def test_a_hung_rank_is_replaced_before_liveness_fails(start):
 @pytest.mark.parametrize("fault", ["crashes_on", "hangs_on"])
 def test_the_request_that_ends_the_engine_is_found(start, fault):
     timeouts = ("--stall-timeout", 0.5, "--hang-timeout", 1.5)
-    server = start(*RESTARTS, *timeouts, "--workers", 2, script={"step_time": 0.005, fault: 777})
+    server = start(*timeouts, "--workers", 2, script={"step_time": 0.005, fault: 777})
     stubs = [type(server.stub)(server.connect()) for _ in range(8)]
     innocent = [Reader(stub.Generate(generate_request([1], 200))) for stub in stubs]
     wait_until(lambda: all(reader.responses for reader in innocent))
@@ -146,7 +145,7 @@ def test_the_request_that_ends_the_engine_is_found(start, fault):
 
 
 def test_a_crash_that_no_request_caused_blames_nobody(start):
-    server = start(*RESTARTS, script=SLOW)
+    server = start(script=SLOW)
     stream = begun(server, tokens=200)
     for restarts in (1, 2, 3):
         hold_the_next_load(server)
@@ -175,7 +174,7 @@ def test_a_crash_that_no_request_caused_blames_nobody(start):
 )
 def test_a_restart_that_fails_exits_with_the_cause(start, obstacle, cause):
     bound = ("--restart-timeout", 3) if obstacle == "loading" else ()
-    server = start(*RESTARTS, *bound, "--resume-timeout", 1, script=SLOW)
+    server = start(*bound, "--resume-timeout", 1, script=SLOW)
     stream = begun(server, tokens=5000)
     (server.model / obstacle).touch()
     server.script(fail_prefix="w")
@@ -188,7 +187,7 @@ def test_a_restart_that_fails_exits_with_the_cause(start, obstacle, cause):
 
 
 def test_adapters_come_back_and_kv_subscribers_start_again(start):
-    server = start(*RESTARTS, script=SLOW | {"kv_batches": 2})
+    server = start(script=SLOW | {"kv_batches": 2})
     for name in ("kept", "dropped"):
         adapter = pb.LoadLoRAAdapterRequest(lora_id=name, lora_name=name, lora_path="/a")
         assert server.stub.LoadLoRAAdapter(adapter).success
@@ -206,7 +205,7 @@ def test_adapters_come_back_and_kv_subscribers_start_again(start):
 
 
 def test_what_cannot_be_continued_exactly_is_run_again_or_ends(start):
-    server = start(*RESTARTS, script=SLOW)
+    server = start(script=SLOW)
     streamed = begun(server, tokens=150, return_hidden_states=True)
     unsent = begun(server, tokens=150, return_hidden_states=True, stream=False)
     wait_until(lambda: len(streamed.tokens()) > 70)
@@ -224,7 +223,7 @@ def test_what_cannot_be_continued_exactly_is_run_again_or_ends(start):
 
 
 def test_a_standby_that_dies_is_replaced_and_harms_nobody(start):
-    server = start(*RESTARTS).wait_standby()
+    server = start().wait_standby()
     (first,) = server.pids("standby")
     os.kill(first, signal.SIGKILL)
     (second,) = wait_until(lambda: set(server.pids("standby")) - {first})
@@ -234,7 +233,7 @@ def test_a_standby_that_dies_is_replaced_and_harms_nobody(start):
 
 
 def test_without_a_standby_a_restart_starts_cold(start):
-    server = start(*RESTARTS, "--standby", "off", script=SLOW)
+    server = start("--standby", "off", script=SLOW)
     stream = begun(server)
     assert server.pids("standby") == []
     server.kill()
@@ -255,7 +254,7 @@ def test_by_default_a_hung_server_lets_go_and_sigterm_does_not_wait(start):
 
 @pytest.mark.parametrize("fault", ["frozen", "blocked"])
 def test_a_stall_releases_what_has_sent_nothing_unless_it_may_be_the_cause(start, fault):
-    server = start(*RESTARTS, "--release-on-stall", "on", "--stall-timeout", STALL, script=SLOW)
+    server = start("--release-on-stall", "on", "--stall-timeout", STALL, script=SLOW)
     streaming, running = begun(server, tokens=100), begun(server, tokens=100, stream=False)
     wait_until(lambda: server.status().ranks[0].load.running_requests == 2)
     scheduler = psutil.Process(server.pids("scheduler")[0])
@@ -269,6 +268,15 @@ def test_a_stall_releases_what_has_sent_nothing_unless_it_may_be_the_cause(start
 
 
 def test_a_follower_refuses_restarts(tmp_path):
-    result = run_cli("serve", tmp_path, "--node-rank", 1, *RESTARTS)
+    result = run_cli("serve", tmp_path, "--node-rank", 1, "--engine-restarts", 3)
     assert result.returncode == 1
     assert result.stderr.startswith("error: --engine-restarts needs a server on one node")
+
+
+@pytest.mark.parametrize("flags", [("--engine-restarts", 0), ("--nnodes", 2)])
+def test_restarts_are_off_when_told_so_and_on_several_nodes(start, flags):
+    server = start(*flags)
+    recovery = server.status().recovery
+    assert (recovery.restarts_allowed, recovery.restarts_left, recovery.standby) == (0, 0, "none")
+    os.kill(server.pids("scheduler")[0], signal.SIGKILL)
+    assert server.wait_exit() == 1

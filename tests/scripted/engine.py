@@ -27,6 +27,8 @@ def launch(instance):
     parser = argparse.ArgumentParser()
     parser.add_argument("--model-path")
     parser.add_argument("--dp-size", type=int, default=1)
+    parser.add_argument("--nnodes", type=int, default=1)
+    parser.add_argument("--rendezvous-port", type=int)
     for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args(instance.settings.engine_argv)
@@ -57,6 +59,8 @@ class ScriptedEngine:
         ranks = range(options.dp_size)
         self.facts = scripted_facts(
             dp_size=options.dp_size,
+            nodes=options.nnodes,
+            rendezvous=options.rendezvous_port and ("127.0.0.1", options.rendezvous_port),
             is_generation=not options.is_embedding,
             vision=Vision(shared_memory=True) if options.vision else None,
             tokenizer_dir=options.model_path,

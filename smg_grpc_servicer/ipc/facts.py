@@ -78,6 +78,8 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     # Which requests a new engine can take up after their last token.
     continues: Literal["all", "unpenalized", "none"] = "all"
 
+    # A serialized SamplingParams, from --preferred-sampling-params.
+    preferred_sampling: bytes = b""
     has_tokenizer: bool = True
     has_grammar: bool = True
     truncates_input: bool = False

@@ -39,20 +39,35 @@ REFUSED = {
     ),
 }
 
+# An operator would believe that these shape the prompt, or guard something. By each, the router's
+# flag for the same purpose, if it has one.
+THE_ROUTERS_WORK = {
+    "chat_template": "--chat-template",
+    "hf_chat_template_name": "--chat-template",
+    "tool_server": "--mcp-config-path",
+    "allowed_media_domains": "--mm-allowed-media-domains",
+    "allow_private_media_hosts": "--mm-allow-private-media-hosts",
+    **dict.fromkeys(
+        (
+            *("completion_template", "default_chat_template_kwargs", "trust_request_chat_template"),
+            *("inkling2_tool_call_author_name_mode", "mm_process_config"),
+            *("allow_local_media_files", "allowed_local_media_paths"),
+            *("media_url_max_file_size_mb", "media_url_timeout"),
+        ),
+        "",
+    ),
+}
+
 WITHOUT_EFFECT = {
-    "the router applies templates, tokenizes and parses": (
-        *("chat_template", "completion_template", "default_chat_template_kwargs"),
-        *("hf_chat_template_name", "trust_request_chat_template", "tool_call_parser"),
-        *("inkling2_tool_call_author_name_mode", "tool_server", "detokenizer_worker_num"),
-        *("enable_dynamic_batch_tokenizer", "dynamic_batch_tokenizer_batch_size"),
-        *("dynamic_batch_tokenizer_batch_timeout", "enable_tokenizer_batch_encode"),
-        "disable_tokenizer_batch_decode",
+    "the router parses tool calls, and has a flag of this name": ("tool_call_parser",),
+    "the router tokenizes": (
+        *("detokenizer_worker_num", "enable_dynamic_batch_tokenizer"),
+        *("dynamic_batch_tokenizer_batch_size", "dynamic_batch_tokenizer_batch_timeout"),
+        *("enable_tokenizer_batch_encode", "disable_tokenizer_batch_decode"),
     ),
     "the router fetches and prepares media": (
-        *("allow_local_media_files", "allow_private_media_hosts", "allowed_local_media_paths"),
-        *("allowed_media_domains", "media_url_max_file_size_mb", "media_url_timeout"),
         *("enable_token_space_processor", "mm_io_worker_num", "mm_processor_worker_num"),
-        *("mm_preprocess_cache_size_mb", "mm_process_config", "trust_mm_content_hashes"),
+        *("mm_preprocess_cache_size_mb", "trust_mm_content_hashes"),
         *("enable_mm_global_cache", "mm_global_cache_backend", "enable_prefix_mm_cache"),
         *("encoder_bootstrap_port", "encoder_register_urls", "keep_mm_feature_on_device"),
         *("asr_max_buffer_seconds", "asr_max_concurrent_sessions"),
@@ -93,6 +108,14 @@ def check_flags(sgl: Sglang, server_args: Any) -> None:
     for name, reason in REFUSED.items():
         if name in given:
             raise FatalError(f"{_option(name)} {reason}")
+    for name, routers in THE_ROUTERS_WORK.items():
+        if name in given:
+            option = _option(f"no_{name}" if getattr(server_args, name) is False else name)
+            advice = f"give the router its {routers}" if routers else "the router has no such flag"
+            raise FatalError(
+                f"{option} would change nothing, since the router builds prompts and fetches "
+                f"media. Leave it out: {advice}"
+            )
     if getattr(server_args, "weight_cache_mode", None) == "daemon":
         raise FatalError(f"--weight-cache-mode daemon {_NEEDS_ITS_SERVER}")
     for reason, names in WITHOUT_EFFECT.items():

@@ -19,6 +19,7 @@ from smg_grpc_servicer.sglang.checkpoints import shape_of
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import family_of
+from smg_grpc_servicer.worker.preferred import check_preferred, parse_preferred
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ class Model:
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
         self.shape = shape_of(self._local_folder(self.args.model_path))
+        given = self.args.preferred_sampling_params or {}
+        self._preferred: dict[str, Any] = json.loads(given) if isinstance(given, str) else given
+        self._preferred_params = parse_preferred(self._preferred)
+        check_preferred(self._preferred_params, self._early_facts())
         self.tokenizer: Any = None
         self.special_tokens: dict[str, Any] = {}
         self.position_processor: Any = None
@@ -99,20 +104,32 @@ class Model:
                 sgl, self._server_args, hf_config, hf_processor()
             )
 
+    def _early_facts(self) -> EngineFacts:
+        """Enough to judge sampling parameters by, before a load that may take minutes."""
+        args, config = self.args, self.config
+        return EngineFacts(
+            sglang_version=self._version,
+            device=args.device,
+            dp_size=1,
+            is_generation=config.is_generation,
+            vocab_size=versions.token_id_limit(config),
+            context_length=config.context_len,
+            max_input_tokens=config.context_len,
+            max_total_tokens=config.context_len,
+            has_tokenizer=not args.skip_tokenizer_init,
+            has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
+        )
+
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config
         known = self._known_args(scheduler_info, max_running)
         batch_limits = (max_running, args.max_running_requests, args.max_queued_requests)
-        return EngineFacts(
-            sglang_version=self._version,
-            device=args.device,
+        return msgspec.structs.replace(
+            self._early_facts(),
             dp_size=known["dp_size"],
             pipeline_stages=args.pp_size,
             nodes=args.nnodes,
             rendezvous=_reached_at(args.dist_init_addr) if args.node_rank > 0 else None,
-            is_generation=config.is_generation,
-            vocab_size=known["vocab_size"],
-            context_length=config.context_len,
             max_total_tokens=known["max_total_tokens"],
             **self._length_limits(scheduler_info),
             max_batch=min(filter(None, batch_limits), default=None),
@@ -125,8 +142,7 @@ class Model:
             follows_room=args.disaggregation_mode == "prefill"
             and args.load_balance_method == "follow_bootstrap_room",
             continues=self._continues(),
-            has_tokenizer=not args.skip_tokenizer_init,
-            has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
+            preferred_sampling=self._preferred_params.SerializeToString(),
             truncates_input=args.allow_auto_truncate,
             framing_token_ids=self._framing_tokens(),
             hidden_states=self._hidden_states(),
@@ -202,9 +218,7 @@ class Model:
 
     def _model_info(self) -> dict[str, Any]:
         args, config = self.args, self.config
-        preferred = args.preferred_sampling_params or {}
-        if isinstance(preferred, str):
-            preferred = json.loads(preferred)
+        preferred = self._preferred
         defaults = config.get_default_sampling_params() | preferred
         architectures = list(config.hf_config.architectures or ())
         # Every configuration has two default labels, so only the architecture tells.

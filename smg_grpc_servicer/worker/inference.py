@@ -62,8 +62,8 @@ class Inference:
         record: Record | None = None,
     ) -> None:
         max_output_bytes = self._settings.max_output_mib << 20
-        peerless = warmup_rank is not None
-        work = validate_generate(request, self.facts, max_output_bytes, peerless=peerless)
+        is_warmup = warmup_rank is not None
+        work = validate_generate(request, self.facts, max_output_bytes, is_warmup=is_warmup)
         kept = self._keep(request, work) if warmup_rank is None else None
         # It has a copy of every tensor, and a stream can last for minutes.
         del request

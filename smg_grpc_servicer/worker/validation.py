@@ -11,6 +11,7 @@ from smg_grpc_servicer.ipc.work import Bootstrap, Embed, Generate
 from smg_grpc_servicer.limits.truncation import kept_ranges
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 from smg_grpc_servicer.worker.images import validate_images
+from smg_grpc_servicer.worker.preferred import with_preferred
 from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
 
 MAX_ID_CHARACTERS = 1024
@@ -26,9 +27,9 @@ def validate_generate(
     facts: EngineFacts,
     max_output_bytes: int,
     *,
-    peerless: bool = False,
+    is_warmup: bool = False,
 ) -> Generate:
-    """`peerless` lets our own warm-up run on a prefill or decode server."""
+    """Our own warm-up needs no peer, and takes no preferred values."""
     if not facts.is_generation:
         raise invalid("Generate needs a generation model, and this one embeds: use Embed")
     if request.input_embeds:
@@ -37,18 +38,21 @@ def validate_generate(
         raise invalid("custom_logit_processor needs --enable-custom-logit-processor")
     ids = _prompt(request, facts, [range(facts.max_input_tokens)])
     longest = min(facts.context_length, facts.max_sequence_tokens or facts.context_length)
+    params = request.sampling_params
+    if facts.preferred_sampling and not is_warmup:
+        params = with_preferred(params, facts.preferred_sampling)
     work = Generate(
         caller_id=_caller_id(request.request_id),
-        samples=sample_count(request.sampling_params),
+        samples=sample_count(params),
         input_ids=ids,
         images=validate_images(request, ids, facts),
-        sampling=sampling_options(request.sampling_params, facts, longest - len(ids)),
+        sampling=sampling_options(params, facts, longest - len(ids)),
         stream=request.stream,
         return_hidden_states=request.return_hidden_states,
         require_reasoning=request.require_reasoning,
         logit_processor=request.custom_logit_processor or None,
         lora_id=request.lora_id or None,
-        bootstrap=None if peerless else _bootstrap(request, facts),
+        bootstrap=None if is_warmup else _bootstrap(request, facts),
     )
     if request.HasField("data_parallel_rank"):
         work.dp_rank = _rank(request.data_parallel_rank, facts)

@@ -2,6 +2,8 @@
 
 import logging
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -45,6 +47,7 @@ def test_every_flag_that_only_the_front_end_reads_is_acted_on_refused_or_warned_
     front_end_only = fields & in_front_end - elsewhere
     assert {"log_requests", "max_host_loras", "limit_mm_data_per_request"} <= front_end_only
     handled = {flag.name for flag in SHARED_FLAGS} | {*flag_policy.ACTED_ON, *flag_policy.REFUSED}
+    handled |= flag_policy.THE_ROUTERS_WORK.keys()
     handled |= {name for names in flag_policy.WITHOUT_EFFECT.values() for name in names}
     assert front_end_only - handled - ALSO_READ_BY_SCHEDULERS == set()
 
@@ -60,11 +63,23 @@ def check(sgl, *flags):
         (["--elastic-ep-backend", "mooncake"], "--elastic-ep-backend is not supported"),
         (["--max-ep-size", "4"], "--max-ep-size is not supported"),
         (["--warmups", "any"], "--warmups needs SGLang's own server"),
+        (["--chat-template", "t"], "--chat-template would change nothing.* its --chat-template$"),
+        (["--default-chat-template-kwargs", '{"a": 1}'], "the router has no such flag"),
+        (["--mm-process-config", '{"image": {}}'], "--mm-process-config .* no such flag"),
+        (["--allowed-media-domains", "a.example"], "its --mm-allowed-media-domains"),
+        (["--no-allow-local-media-files"], "^--no-allow-local-media-files would change nothing"),
     ],
 )
 def test_flags_that_would_give_wrong_answers_are_refused(sgl, flags, error):
     with pytest.raises(FatalError, match=error):
         check(sgl, *flags)
+
+
+def test_the_flags_that_a_refusal_names_are_the_routers():
+    usage = subprocess.check_output(
+        [sys.executable, "-m", "smg.launch_router", "--help"], text=True
+    )
+    assert set(flag_policy.THE_ROUTERS_WORK.values()) - set(usage.split()) == {""}
 
 
 def test_restarts_are_refused_on_several_nodes(sgl):

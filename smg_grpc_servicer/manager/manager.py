@@ -162,7 +162,7 @@ class RequestManager:
     async def _perform(self, operation: Operation) -> Result:
         match operation:
             case calls.Abort():
-                ended = self._table.abort_caller_id(operation.caller_id)
+                ended = await self._table.abort_caller_id(operation.caller_id)
                 return Result(message=f"aborted {ended} live samples")
             case calls.ListAdapters():
                 return self._adapters.listing()

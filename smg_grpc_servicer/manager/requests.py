@@ -11,10 +11,15 @@ from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows, scheduler_id
 from smg_grpc_servicer.manager.engine import Engine, EngineRow
 from smg_grpc_servicer.manager.gate import Gate, has_begun
+from smg_grpc_servicer.manager.siblings import Siblings, reporting_at_once, shares_its_prompt
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.shm.names import SHM_DIR
+from smg_grpc_servicer.waiting import wait_for
 
 logger = logging.getLogger(__name__)
+
+# Seconds that an Abort waits for a scheduler's last output: a step or two.
+_ABORT_PATIENCE = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +37,8 @@ class _Route:
     client: Client
     key: int
     caller_id: str
+    # Its scheduler has been told to abort it.
+    is_aborted: bool = False
 
 
 @dataclass(slots=True)
@@ -50,6 +57,7 @@ class RequestTable:
         self._holds: dict[str, _Hold] = {}
         self._adapter_users: Counter[str] = Counter()
         self._adapter_released = asyncio.Event()
+        self._siblings = Siblings()
         self.gate = Gate(most_paused)
 
     def __len__(self) -> int:
@@ -76,7 +84,7 @@ class RequestTable:
                 if waits:
                     self.gate.waiting[rid] = (work, sample)
                 else:
-                    self._hand_over(rid, work, sample)
+                    self._start(rid, work, sample)
                 self._add(rid, client, work, sample)
         except RequestError as error:
             self.refuse(client, work, error, sample)
@@ -85,7 +93,7 @@ class RequestTable:
         self.gate.is_closed = False
         for rid, (work, sample) in list(self.gate.waiting.items()):
             try:
-                self._hand_over(rid, work, sample)
+                self._start(rid, work, sample)
                 del self.gate.waiting[rid]
             except RequestError as error:
                 self.end([rid], Detail.of_error(error))
@@ -113,6 +121,9 @@ class RequestTable:
                 frame = frames.get(route.client)
                 if frame is None:
                     frame = frames[route.client] = []
+                if route.is_aborted and detail and detail.finish and detail.finish.code:
+                    # Some of SGLang's queues end an aborted request as a failure, with a filler.
+                    tokens, detail = [], Detail(finish=Finish("abort"))
                 frame.append((route.key, tokens, detail))
             if detail is None:
                 continue
@@ -128,6 +139,8 @@ class RequestTable:
                 client.link.send(Rows(frame))
             except (TypeError, ValueError, OverflowError):
                 self._send_apart(client, frame)
+        if self._siblings.families:
+            self._send_siblings(rows, dp_rank)
         return unowned
 
     def cancel(self, client: Client, keys: Iterable[int]) -> None:
@@ -135,11 +148,23 @@ class RequestTable:
             if rid := client.rids.get(key):
                 self._abort(rid)
 
-    def abort_caller_id(self, caller_id: str) -> int:
-        """End every request with exactly this id, now, even if its scheduler is frozen."""
+    async def abort_caller_id(self, caller_id: str) -> int:
+        """End every request with exactly this id, even if its scheduler is frozen."""
         rids = list(self._by_caller_id.get(caller_id, ()))
-        self.end(rids, Detail(finish=Finish("abort")))
+        await self.abort(rids, _ABORT_PATIENCE)
         return len(rids)
+
+    async def abort(self, rids: list[str], patience: float) -> None:
+        """A scheduler's last row has the tokens that it was holding back, so wait for that."""
+        aborted = Detail(finish=Finish("abort"))
+        self.end(
+            [rid for rid in rids if rid in self.gate.waiting or rid in self._siblings], aborted
+        )
+        live = [rid for rid in rids if rid in self._routes]
+        for rid in live:
+            self._tell_to_abort(rid)
+        await wait_for(lambda: self._routes.keys().isdisjoint(live), patience)
+        self.end([rid for rid in live if rid in self._routes], aborted)
 
     def end(self, rids: list[str], detail: Detail) -> None:
         for rid in rids:
@@ -160,6 +185,31 @@ class RequestTable:
         while self._adapter_users[lora_id]:
             self._adapter_released.clear()
             await self._adapter_released.wait()
+
+    def _start(self, rid: str, work: Generate | Embed, sample: int) -> None:
+        if not (isinstance(work, Generate) and shares_its_prompt(work)):
+            self._hand_over(rid, work, sample)
+        elif not self._siblings.follow(rid, work, sample):
+            interval = self._engine.facts.unstreamed_interval
+            self._hand_over(rid, reporting_at_once(work, sample, interval), sample)
+            self._siblings.lead(rid, work)
+
+    def _send_siblings(self, rows: list[EngineRow], dp_rank: int | None) -> None:
+        siblings = self._siblings
+        for leader, tokens, detail in rows:
+            finish = detail and detail.finish
+            if leader not in siblings.families or not (tokens or finish):
+                continue
+            family = siblings.release(leader)
+            if finish and finish.reason == "abort":
+                self.end(list(family.waiting), Detail(finish=Finish("abort")))
+            work = family.work_on(dp_rank)
+            for rid, sample in list(family.waiting.items()):
+                try:
+                    self._hand_over(rid, work, sample)
+                    siblings.withdraw(rid)
+                except RequestError as error:
+                    self.end([rid], Detail.of_error(error))
 
     def _hand_over(self, rid: str, work: Generate | Embed, sample: int) -> None:
         try:
@@ -191,11 +241,20 @@ class RequestTable:
             self._adapter_users[work.lora_id] += 1
 
     def _abort(self, rid: str) -> _Route:
-        if self.gate.waiting.pop(rid, None):
+        if rid in self._siblings.families:
+            # Its worker cancels the others too.
+            self._siblings.release(rid)
+        if self.gate.waiting.pop(rid, None) or self._siblings.withdraw(rid):
             self._release_hold(rid)
         else:
-            self._engine.abort(rid)
+            self._tell_to_abort(rid)
         return self._remove(rid)
+
+    def _tell_to_abort(self, rid: str) -> None:
+        route = self._routes[rid]
+        if not route.is_aborted:
+            route.is_aborted = True
+            self._engine.abort(rid)
 
     def _remove(self, rid: str) -> _Route:
         route = self._routes.pop(rid)

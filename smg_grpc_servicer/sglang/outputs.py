@@ -94,7 +94,7 @@ class Outputs:
         }
         details: list[Detail | None] = [None] * len(tokens)
         for row in detailed:
-            details[row] = self._or_failure(batch.rids[row], self._detail, batch, row)
+            details[row] = self._or_failure(batch.rids[row], self._detail, batch, row, tokens[row])
         if self.continued:
             self._fail_fresh_starts(batch, tokens, details)
         dp_rank = batch.dp_ranks[0] if batch.dp_ranks else None
@@ -111,12 +111,12 @@ class Outputs:
                 error = RequestError("UNAVAILABLE", "the engine restarted, and could not go on")
                 details[row] = Detail.of_error(error)
 
-    def _detail(self, batch: Any, row: int) -> Detail:
+    def _detail(self, batch: Any, row: int, tokens: list[int]) -> Detail:
         detail = Detail(*versions.prompt_counts(batch, row))
         detail.reasoning_tokens = _cell(batch.reasoning_tokens, row) or 0
         if batch.output_token_logprobs_val is not None:
             detail.input_logprobs = _input_logprobs(batch, row)
-            detail.output_logprobs = _output_logprobs(batch, row)
+            detail.output_logprobs = _output_logprobs(batch, row, has_tokens=bool(tokens))
         if reason := batch.finished_reasons[row]:
             finish = detail.finish = _finish(reason)
             finish.hidden_states = _vectors(_cell(batch.output_hidden_states, row) or [])
@@ -175,15 +175,16 @@ def _input_logprobs(batch: Any, row: int) -> Logprobs | None:
     return Logprobs(_plain(values), _column(batch.input_token_logprobs_idx, row), top)
 
 
-def _output_logprobs(batch: Any, row: int) -> Logprobs | None:
-    logprobs = Logprobs(
-        _column(batch.output_token_logprobs_val, row),
-        _column(batch.output_token_logprobs_idx, row),
-        (_column(batch.output_top_logprobs_val, row), _column(batch.output_top_logprobs_idx, row)),
-    )
+def _output_logprobs(batch: Any, row: int, *, has_tokens: bool) -> Logprobs | None:
+    top = (_column(batch.output_top_logprobs_val, row), _column(batch.output_top_logprobs_idx, row))
+    logprobs = Logprobs([], [], top)
+    # In a batch that generates, a request that only scores is given a token too, and loses it.
+    if has_tokens:
+        logprobs.values = _column(batch.output_token_logprobs_val, row)
+        logprobs.token_ids = _column(batch.output_token_logprobs_idx, row)
     if asked := _column(batch.output_token_ids_logprobs_val, row):
         logprobs.requested = (asked, _column(batch.output_token_ids_logprobs_idx, row))
-    return logprobs if logprobs.values or asked else None
+    return logprobs if logprobs.values or top[0] or asked else None
 
 
 def _column(column: Any, row: int) -> list[Any]:

@@ -8,6 +8,9 @@ from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
 from smg_grpc_servicer.worker.logprobs import in_a_chunk
 from smg_grpc_servicer.worker.streams import Sample, Stream
 
+# The router takes no larger response, and neither does a gRPC client by default.
+LARGEST_RESPONSE_BYTES = 4 << 20
+
 
 async def write_responses(stream: Stream, request_id: str, write: Write) -> None:
     cursors = [_Cursor(request_id, sample) for sample in stream.samples]
@@ -16,10 +19,14 @@ async def write_responses(stream: Stream, request_id: str, write: Write) -> None
     def send_at_once(sample: Sample) -> bool:
         if not eager.is_idle():
             return False
-        if chunk := cursors[sample.index].next_chunk():
+        cursor = cursors[sample.index]
+        if chunk := cursor.next_chunk():
             eager.start(chunk)
-        return True
+        return not (sample.breaks and cursor.is_behind)
 
+    if len(cursors) > 1:
+        # The first sample goes ahead, and the router retries no refusal that follows a response.
+        await stream.wait(samples=2)
     stream.send_at_once = send_at_once
     remaining = len(cursors)
     try:
@@ -30,10 +37,13 @@ async def write_responses(stream: Stream, request_id: str, write: Write) -> None
             sample = stream.take_ready()
             # Read before writing: a sample that finishes meanwhile comes up again.
             finish = sample.finish
-            if stream.is_incremental and (chunk := cursors[sample.index].next_chunk()):
+            cursor = cursors[sample.index]
+            if stream.is_incremental and (chunk := cursor.next_chunk()):
                 await stream.unread.write(write(chunk))
-            if finish is not None:
-                await stream.unread.write(write(_complete(request_id, sample, finish)))
+            if stream.is_incremental and cursor.is_behind:
+                stream.mark_ready(sample)
+            elif finish is not None:
+                await stream.unread.write(write(_complete(request_id, sample, finish, cursor)))
                 remaining -= 1
     finally:
         stream.send_at_once = None
@@ -59,34 +69,49 @@ class _Cursor:
         self._token_ids = self._chunk.token_ids
         self._counts = (0, 0, 0)
 
+    @property
+    def is_behind(self) -> bool:
+        return self._tokens < len(self._sample.tokens)
+
+    def fields_sent(self) -> list[str]:
+        """Those that `complete` only repeats."""
+        sent = {"output_logprobs": self._logprob_bytes, "input_logprobs": self._sent_input}
+        return [name for name, was_sent in sent.items() if was_sent]
+
     def next_chunk(self) -> bytes | None:
         sample, chunk = self._sample, self._chunk
-        unsent = len(sample.tokens) - self._tokens
+        tokens, logprob_bytes = len(sample.tokens), len(sample.logprobs)
+        if sample.breaks and tokens - self._tokens > 1:
+            ahead = (each for each in sample.breaks if each[0] > self._tokens)
+            tokens, logprob_bytes = next(ahead, (tokens, logprob_bytes))
+        unsent = tokens - self._tokens
         if unsent == 1 == len(self._token_ids):
-            self._token_ids[0] = sample.tokens[-1]
-        elif unsent or len(sample.logprobs) != self._logprob_bytes:
-            self._token_ids[:] = sample.tokens[self._tokens :]
+            self._token_ids[0] = sample.tokens[tokens - 1]
+        elif unsent or logprob_bytes != self._logprob_bytes:
+            self._token_ids[:] = sample.tokens[self._tokens : tokens]
         else:
             return None
-        chunk.completion_tokens = self._tokens = len(sample.tokens)
+        chunk.completion_tokens = self._tokens = tokens
         counts = (sample.prompt_tokens, sample.cached_tokens, sample.reasoning_tokens)
         if counts != self._counts:
             chunk.prompt_tokens, chunk.cached_tokens, chunk.reasoning_tokens = self._counts = counts
         encoded = self._response.SerializeToString()
-        return self._with_logprobs(encoded) if sample.logprobs or sample.input_logprobs else encoded
+        if sample.logprobs or sample.input_logprobs:
+            return self._with_logprobs(encoded, logprob_bytes)
+        return encoded
 
-    def _with_logprobs(self, encoded: bytes) -> bytes:
+    def _with_logprobs(self, encoded: bytes, end: int) -> bytes:
         sample, chunk = self._sample, pb.GenerateStreamChunk
-        unsent = bytes(sample.logprobs[self._logprob_bytes :])
+        unsent = bytes(sample.logprobs[self._logprob_bytes : end])
         encoded += in_a_chunk(unsent, chunk.OUTPUT_LOGPROBS_FIELD_NUMBER)
-        self._logprob_bytes = len(sample.logprobs)
+        self._logprob_bytes = end
         if sample.input_logprobs and not self._sent_input:
             encoded += in_a_chunk(sample.input_logprobs, chunk.INPUT_LOGPROBS_FIELD_NUMBER)
             self._sent_input = True
         return encoded
 
 
-def _complete(request_id: str, sample: Sample, finish: Finish) -> bytes:
+def _complete(request_id: str, sample: Sample, finish: Finish, cursor: _Cursor) -> bytes:
     response = pb.GenerateResponse(request_id=request_id)
     complete = response.complete
     complete.index = sample.index
@@ -120,4 +145,9 @@ def _complete(request_id: str, sample: Sample, finish: Finish) -> bytes:
         )
     for position, vector in enumerate(finish.hidden_states, fed - len(finish.hidden_states)):
         complete.all_hidden_states.add(values=vector, layer=-1, position=position)
-    return response.SerializeToString()
+    encoded = response.SerializeToString()
+    for name in cursor.fields_sent():
+        if len(encoded) > LARGEST_RESPONSE_BYTES:
+            complete.ClearField(name)
+            encoded = response.SerializeToString()
+    return encoded

@@ -21,12 +21,14 @@ from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
 
+_CHUNK_BYTES = 1 << 20
+
 
 class Sample:
     __slots__ = (
         *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
         *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
-        *("is_continued", "dp_rank"),
+        *("is_continued", "dp_rank", "breaks"),
     )
 
     def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
@@ -45,6 +47,8 @@ class Sample:
         # Its prompt's counts are then those that the first engine gave.
         self.is_continued = False
         self.dp_rank: int | None = None
+        # Where a chunk may end, in tokens and in bytes of `logprobs`: about once in each MiB.
+        self.breaks: tuple[tuple[int, int], ...] = ()
 
 
 class Stream:
@@ -91,10 +95,10 @@ class Stream:
             if sample.finish is None:
                 self.logprob_bytes -= len(sample.input_logprobs) + len(sample.logprobs)
                 del sample.tokens[:], sample.logprobs[:]
-                sample.input_logprobs, sample.reasoning_tokens = b"", 0
+                sample.input_logprobs, sample.reasoning_tokens, sample.breaks = b"", 0, ()
 
-    async def wait(self) -> None:
-        if not self.ready and self.error is None:
+    async def wait(self, samples: int = 1) -> None:
+        while len(self.ready) < samples and self.error is None:
             self.waiter = asyncio.get_running_loop().create_future()
             await self.waiter
 
@@ -196,7 +200,9 @@ class Streams:
         stream.ready.clear()
 
     def prefill_pending_tokens(self) -> int:
-        return sum(each.prompt_tokens for each in self._unfinished.values() if not each.tokens)
+        # A stream's samples share one prefill.
+        firsts = (each for each in self._unfinished.values() if not each.index)
+        return sum(each.prompt_tokens for each in firsts if not each.tokens)
 
     def has_streams(self) -> bool:
         return any(sample.stream.is_incremental for sample in self._unfinished.values())
@@ -295,6 +301,9 @@ class Streams:
             stream.logprob_bytes += len(sample.input_logprobs)
         if detail.output_logprobs is not None:
             encoded = encode_output_logprobs(detail.output_logprobs)
+            before = len(sample.logprobs)
+            if before and before // _CHUNK_BYTES != (before + len(encoded)) // _CHUNK_BYTES:
+                sample.breaks += ((len(sample.tokens), before),)
             sample.logprobs += encoded
             stream.logprob_bytes += len(encoded)
         if stream.logprob_bytes > self._max_output_bytes:

@@ -23,6 +23,7 @@ from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, Control
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches import load_samples
+from smg_grpc_servicer.sglang.patches.inner_sockets import keep_kv_events_local
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
 from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
@@ -98,6 +99,7 @@ def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) 
     cpu.share_cores(server_args)
     server_args.resolve_once()
     needed_flags.add_needed_flags(sgl, server_args)
+    keep_kv_events_local(sgl, server_args)
     cpu.turn_compiling_off(sgl.resolving_view(server_args))
     sgl._set_envs_and_config(server_args)
     # SGLang's handler kills the process tree, and the cause with it.

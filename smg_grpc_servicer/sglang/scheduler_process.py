@@ -19,6 +19,7 @@ from smg_grpc_servicer.sglang.patches.batches import record_batches
 from smg_grpc_servicer.sglang.patches.continuations import accept_continuations
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
+from smg_grpc_servicer.sglang.patches.inner_sockets import keep_inner_sockets_local
 from smg_grpc_servicer.sglang.patches.lean_outputs import send_only_what_we_read
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
 from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
@@ -76,6 +77,7 @@ def patch_scheduler(
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
     replace(sgl.stale_shm_cleanup, "_SGL_SHM_PREFIX", f"sgl_shm_{instance.id}")
+    keep_inner_sockets_local(args)
     hide_own_requests(sgl)
     publish_evidence(sgl, instance.settings.tick)
     guard_sampling(sgl, args)

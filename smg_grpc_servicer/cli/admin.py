@@ -20,7 +20,7 @@ from smg_grpc_servicer.proto.status_pb2 import GetStatusRequest
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
 
 # Given before the address, without a flag.
-_POSITIONAL = {"model_path": None, "log_level": "?"}
+_POSITIONAL = {"model_path": None, "log_level": "?", "lora_name": None, "lora_path": None}
 _WAIT_BY_DEFAULT = 3600.0
 
 
@@ -47,7 +47,7 @@ def _call(entry: Entry, operation: AdminOperation, args: argparse.Namespace) -> 
         # The name has the instance's id in it, so it exists only on the server's machine.
         is_its_own = status.admin_socket.endswith(f"/smg-servicer-{status.instance_id}/admin")
         if is_its_own and os.access(status.admin_socket, os.W_OK):
-            return asyncio.run(call_once(status.admin_socket, operation)).message
+            return entry.message_of(asyncio.run(call_once(status.admin_socket, operation)))
         method = admin_pb2.DESCRIPTOR.services_by_name["Admin"].methods_by_name[entry.rpc]
         request = GetMessageClass(method.input_type)(**msgspec.structs.asdict(operation))
         call = getattr(admin_pb2_grpc.AdminStub(channel), entry.rpc)
@@ -88,6 +88,10 @@ def _options(field: inspect.Field) -> dict[str, Any]:
     match kind:
         case inspect.BoolType():
             options["action"] = argparse.BooleanOptionalAction
+        case inspect.IntType():
+            options["type"] = int
+        case inspect.ListType():
+            options["action"] = "append"
         case inspect.LiteralType():
             options |= {"choices": kind.values, "type": type(kind.values[0])}
         case inspect.FloatType():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from smg_grpc_servicer.control.catalog import CATALOG
+from smg_grpc_servicer.control.catalog import BY_OPERATION
 from smg_grpc_servicer.errors import NEEDS_ONE_NODE, RequestError, cannot, invalid, quoted
 from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.instance import Instance
@@ -23,8 +23,6 @@ from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.waiting import wait_for
 
 logger = logging.getLogger(__name__)
-
-_COMMANDS = {entry.operation: entry.command for entry in CATALOG}
 
 
 class Admin:
@@ -111,11 +109,13 @@ class Admin:
         logger.info("admin call: %s", summary)
         with self._history.during("control", summary) as event:
             try:
-                return await self._perform(operation)
+                result = await self._perform(operation)
             except RequestError as error:
-                event.reason = f"failed: {error.message}"
-                logger.warning("%s failed: %s", summary, quoted(error.message))
-                return Result(code=error.code, message=error.message)
+                result = Result(success=False, code=error.code, message=error.message)
+            if not result.success:
+                event.reason = f"failed: {result.message}"
+                logger.warning("%s failed: %s", summary, quoted(result.message))
+            return result
 
     async def _perform(self, operation: AdminOperation) -> Result:
         if self._settings.is_follower and not isinstance(operation, calls.SetLogLevel):
@@ -135,10 +135,7 @@ class Admin:
         is_paused_anyway = self._steered.pause and not isinstance(operation, calls.Pause)
         if not self._lifecycle.engine_is_warm or (self._lifecycle.outage and not is_paused_anyway):
             raise RequestError("UNAVAILABLE", "the engine is starting")
-        result = await call_once(self._instance.manager_socket, operation)
-        if not result.success:
-            raise cannot(result.message)
-        return result
+        return await call_once(self._instance.manager_socket, operation)
 
     async def _set_cordon(self, cordon: calls.Cordon) -> Result:
         if not self._cordon:
@@ -191,7 +188,7 @@ class Admin:
 
 def _summary(operation: AdminOperation) -> str:
     """The command, and each field that is not at its default."""
-    words = [_COMMANDS[type(operation)]]
+    words = [BY_OPERATION[type(operation)].command]
     for field in msgspec.structs.fields(operation):
         if (value := getattr(operation, field.name)) != field.default or field.name == "mode":
             words.append(f"{field.name}={msgspec.json.encode(value).decode()}")

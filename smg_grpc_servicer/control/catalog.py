@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from smg_grpc_servicer.errors import invalid
+from smg_grpc_servicer.errors import Code, RequestError, invalid
 from smg_grpc_servicer.ipc import calls
-from smg_grpc_servicer.ipc.calls import AdminOperation
+from smg_grpc_servicer.ipc.calls import AdminOperation, Result
 
 
 def _plain_reply(success: bool, message: str) -> object:
@@ -19,17 +19,29 @@ def _as_sglang(words: str) -> Callable[[bool, str], object]:
     return lambda success, message: said if success else _plain_reply(success, message)
 
 
+def _as_text(success: bool, message: str) -> object:
+    return f"{message}\n"
+
+
 class Entry(NamedTuple):
     operation: type[AdminOperation]
     rpc: str
     route: str
     command: str
     summary: str
-    # The route's JSON, from whether the call succeeded and its message. None is an empty body.
+    # The route's JSON or text, from whether the call succeeded and its message. None is no body.
     reply: Callable[[bool, str], object] = _plain_reply
     # Fields of SGLang's body that change nothing here.
     ignored: tuple[str, ...] = ()
     route_defaults: Mapping[str, Any] = {}
+    # For a call that the schedulers turn down.
+    failure: Code = "FAILED_PRECONDITION"
+
+    def message_of(self, result: Result) -> str:
+        """Raises RequestError unless the call succeeded."""
+        if not result.success:
+            raise RequestError(self.failure, result.message)
+        return result.message or "done"
 
     def parse(self, fields: Mapping[str, Any]) -> AdminOperation:
         """Raises RequestError. A null stands for a field that was left out."""
@@ -73,4 +85,25 @@ CATALOG = (
         *(calls.RestartEngine, "RestartEngine", "/restart_engine", "restart-engine"),
         "restart the engine in place",
     ),
+    Entry(
+        *(calls.LoadAdapter, "LoadAdapter", "/load_lora_adapter", "load-adapter"),
+        "load a LoRA adapter",
+    ),
+    Entry(
+        *(calls.UnloadAdapter, "UnloadAdapter", "/unload_lora_adapter", "unload-adapter"),
+        "unload one, once its requests have ended",
+    ),
+    Entry(
+        *(calls.StartProfile, "StartProfile", "/start_profile", "start-profile"),
+        "begin to trace the schedulers",
+        reply=_as_text,
+        failure="INTERNAL",
+    ),
+    Entry(
+        *(calls.StopProfile, "StopProfile", "/stop_profile", "stop-profile"),
+        "end that, and write the traces",
+        reply=_as_text,
+        failure="INTERNAL",
+    ),
 )
+BY_OPERATION = {entry.operation: entry for entry in CATALOG}

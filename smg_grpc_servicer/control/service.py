@@ -25,4 +25,4 @@ class AdminService:
         self, entry: Entry, request: Message, context: object
     ) -> admin_pb2.AdminResponse:
         operation = entry.parse(MessageToDict(request, preserving_proto_field_name=True))
-        return admin_pb2.AdminResponse(message=(await self._perform(operation)).message)
+        return admin_pb2.AdminResponse(message=entry.message_of(await self._perform(operation)))

@@ -49,38 +49,67 @@ class FlushCache(Control):
         return budget + self.timeout
 
 
-class StartProfile(Control, forbid_unknown_fields=True):
+class StartProfile(Control):
     """The fields have the names of SGLang's ProfileReq and of its HTTP route."""
 
     budget = 600.0
 
-    output_dir: str | None = None
-    start_step: int | None = None
-    num_steps: int | None = None
-    activities: list[str] | None = None
-    with_stack: bool | None = None
-    record_shapes: bool | None = None
-    profile_by_stage: bool = False
-    merge_profiles: bool = False
-    profile_prefix: str | None = None
-    profile_stages: list[str] | None = None
+    output_dir: Annotated[
+        str | None, Meta(description="a folder below the server's SGLANG_TORCH_PROFILER_DIR")
+    ] = None
+    start_step: Annotated[int | None, Meta(description="the forward step to begin at")] = None
+    num_steps: Annotated[int | None, Meta(description="stop after this many steps")] = None
+    activities: Annotated[list[str] | None, Meta(description="as CPU or GPU; repeatable")] = None
+    with_stack: Annotated[bool | None, Meta(description="record Python's stacks")] = None
+    record_shapes: Annotated[bool | None, Meta(description="record tensors' shapes")] = None
+    profile_by_stage: Annotated[bool, Meta(description="trace prefill and decode apart")] = False
+    merge_profiles: Annotated[bool, Meta(description="join the ranks' traces")] = False
+    profile_prefix: Annotated[str | None, Meta(description="the start of each file's name")] = None
+    profile_stages: Annotated[list[str] | None, Meta(description="stages; repeatable")] = None
+
+    def __post_init__(self) -> None:
+        # A scheduler meets these only when it writes its trace, and crashes.
+        for name, lowest in (("start_step", 0), ("num_steps", 1)):
+            if (value := getattr(self, name)) is not None and not lowest <= value < 2**31:
+                raise ValueError(f"{name} must be from {lowest} to {2**31 - 1}, not {value}")
+        if self.profile_by_stage and self.num_steps is None:
+            raise ValueError("profile_by_stage needs num_steps")
+        prefix = self.profile_prefix or ""
+        if "/" in prefix or "\0" in prefix or len(prefix.encode()) > 100:
+            raise ValueError("profile_prefix must be a file name of at most 100 bytes")
+        _check_line("output_dir", self.output_dir, 1000)
 
 
 class StopProfile(Control):
     budget = 600.0
 
 
+_LoraName = Annotated[str, Meta(min_length=1, max_length=4096, description="the adapter's name")]
+
+
 class LoadAdapter(Control):
     budget = 300.0
 
-    adapter: Adapter
+    lora_name: _LoraName
+    lora_path: Annotated[
+        str,
+        Meta(min_length=1, max_length=4096, description="a folder on the server, or a hub name"),
+    ]
+    lora_id: Annotated[
+        str, Meta(max_length=4096, description="what requests call it (default: its name)")
+    ] = ""
+    pinned: Annotated[bool, Meta(description="keep it on the accelerator")] = False
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.lora_id or self.lora_name, self.lora_name, self.lora_path, self.pinned)
 
 
 class UnloadAdapter(Control):
     budget = 300.0
 
-    lora_name: str
-    lora_id: str
+    lora_name: _LoraName
+    lora_id: Annotated[str, Meta(max_length=4096, description="only if it has this id")] = ""
 
 
 class Pause(Control):
@@ -185,12 +214,11 @@ class KvBatch(msgspec.Struct, array_like=True):
 
 
 # What goes through the supervisor, which passes on those that are a Control.
-AdminOperation = Cordon | Uncordon | Pause | Continue | UpdateWeights | SetLogLevel | RestartEngine
+AdminOperation = (
+    Cordon | Uncordon | Pause | Continue | UpdateWeights | SetLogLevel | RestartEngine
+) | (StartProfile | StopProfile | LoadAdapter | UnloadAdapter)
 Operation = (
-    AdminOperation
-    | ReadHistory
-    | (FlushCache | StartProfile | StopProfile | LoadAdapter | UnloadAdapter)
-    | (Abort | ListAdapters | SeekKvEvents | ReadKvEvents)
+    AdminOperation | ReadHistory | FlushCache | Abort | ListAdapters | SeekKvEvents | ReadKvEvents
 )
 
 

@@ -4,8 +4,6 @@ import logging
 import secrets
 from collections.abc import Callable
 
-import msgspec
-
 from smg_grpc_servicer.errors import quoted
 from smg_grpc_servicer.ipc.calls import Adapter, LoadAdapter, Result, UnloadAdapter
 from smg_grpc_servicer.manager.control import ControlCalls
@@ -55,11 +53,10 @@ class Adapters:
             else:
                 await self.unload(UnloadAdapter(preloaded.lora_name, ""))
         for adapter in by_source.values():
-            if not (result := await self.load(LoadAdapter(adapter))).success:
+            if not (result := await self.load(adapter)).success:
                 logger.error("adapter %s is lost: %s", quoted(adapter.lora_name), result.message)
 
-    async def load(self, call: LoadAdapter) -> Result:
-        adapter = call.adapter
+    async def load(self, adapter: Adapter) -> Result:
         if adapter.lora_id in self._usable or self._named(adapter.lora_name):
             return self.listing(False, "an adapter with this lora_id or lora_name is loaded")
         if adapter.lora_id in self._changing or any(
@@ -77,8 +74,8 @@ class Adapters:
         engine_id = secrets.token_hex(16)
         self._changing[adapter.lora_id] = adapter
         try:
-            renamed = msgspec.structs.replace(adapter, lora_id=engine_id)
-            replies = await self._control.gather(LoadAdapter(renamed))
+            order = LoadAdapter(adapter.lora_name, adapter.lora_path, engine_id, adapter.pinned)
+            replies = await self._control.gather(order)
         finally:
             del self._changing[adapter.lora_id]
         result = self._control.combine(replies)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from smg_grpc_servicer.errors import RequestError, invalid, quoted
+from smg_grpc_servicer.errors import RequestError, cannot, invalid, quoted
 from smg_grpc_servicer.health.pauses import PauseDetector
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.answering import Answerer
@@ -22,6 +22,7 @@ from smg_grpc_servicer.manager.kv_history import KvHistory
 from smg_grpc_servicer.manager.ranks import Ranks
 from smg_grpc_servicer.manager.requests import Client, RequestTable
 from smg_grpc_servicer.manager.steering import Steering
+from smg_grpc_servicer.manager.traces import make_trace_folder
 from smg_grpc_servicer.recovery.stamps import stamp_of
 from smg_grpc_servicer.settings import Settings
 
@@ -191,8 +192,13 @@ class RequestManager:
         match operation:
             case calls.FlushCache():
                 return await control.run(operation, lambda: self._flush(operation))
+            case calls.StartProfile():
+                return await self._start_profile(operation)
+            case calls.LoadAdapter() | calls.UnloadAdapter() if not self._engine.facts.has_lora:
+                # A scheduler would crash.
+                raise cannot("LoRA needs --enable-lora")
             case calls.LoadAdapter():
-                return await control.run(operation, lambda: self._adapters.load(operation))
+                return await control.run(operation, lambda: self._adapters.load(operation.adapter))
             case calls.UnloadAdapter():
                 return await control.outlast(operation, self._adapters.unload(operation))
             case calls.Pause() | calls.Continue() | calls.UpdateWeights():
@@ -200,6 +206,13 @@ class RequestManager:
             case calls.SetLogLevel(log_level=str(level)):
                 set_level(level)
         return await control.run(operation, lambda: control.broadcast(operation))
+
+    async def _start_profile(self, start: calls.StartProfile) -> Result:
+        start.output_dir = await asyncio.to_thread(make_trace_folder, start.output_dir)
+        result = await self._control.run(start, lambda: self._control.broadcast(start))
+        if result.success:
+            result.message = f"the traces will be in {start.output_dir}"
+        return result
 
     async def _flush(self, flush: calls.FlushCache) -> Result:
         if self._steering.state.pause:

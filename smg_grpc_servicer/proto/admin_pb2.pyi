@@ -1,5 +1,7 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable
 from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -65,5 +67,53 @@ class SetLogLevelRequest(_message.Message):
     def __init__(self, log_level: _Optional[str] = ..., log_requests: _Optional[bool] = ..., log_requests_level: _Optional[int] = ..., log_requests_format: _Optional[str] = ...) -> None: ...
 
 class RestartEngineRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("lora_name", "lora_path", "lora_id", "pinned")
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    LORA_ID_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    lora_path: str
+    lora_id: str
+    pinned: bool
+    def __init__(self, lora_name: _Optional[str] = ..., lora_path: _Optional[str] = ..., lora_id: _Optional[str] = ..., pinned: _Optional[bool] = ...) -> None: ...
+
+class UnloadAdapterRequest(_message.Message):
+    __slots__ = ("lora_name", "lora_id")
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    LORA_ID_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    lora_id: str
+    def __init__(self, lora_name: _Optional[str] = ..., lora_id: _Optional[str] = ...) -> None: ...
+
+class StartProfileRequest(_message.Message):
+    __slots__ = ("output_dir", "start_step", "num_steps", "activities", "with_stack", "record_shapes", "profile_by_stage", "merge_profiles", "profile_prefix", "profile_stages")
+    OUTPUT_DIR_FIELD_NUMBER: _ClassVar[int]
+    START_STEP_FIELD_NUMBER: _ClassVar[int]
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
+    WITH_STACK_FIELD_NUMBER: _ClassVar[int]
+    RECORD_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_BY_STAGE_FIELD_NUMBER: _ClassVar[int]
+    MERGE_PROFILES_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_STAGES_FIELD_NUMBER: _ClassVar[int]
+    output_dir: str
+    start_step: int
+    num_steps: int
+    activities: _containers.RepeatedScalarFieldContainer[str]
+    with_stack: bool
+    record_shapes: bool
+    profile_by_stage: bool
+    merge_profiles: bool
+    profile_prefix: str
+    profile_stages: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, output_dir: _Optional[str] = ..., start_step: _Optional[int] = ..., num_steps: _Optional[int] = ..., activities: _Optional[_Iterable[str]] = ..., with_stack: _Optional[bool] = ..., record_shapes: _Optional[bool] = ..., profile_by_stage: _Optional[bool] = ..., merge_profiles: _Optional[bool] = ..., profile_prefix: _Optional[str] = ..., profile_stages: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StopProfileRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

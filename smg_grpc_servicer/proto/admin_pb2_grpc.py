@@ -71,6 +71,26 @@ class AdminStub:
                 request_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.RestartEngineRequest.SerializeToString,
                 response_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/smg.servicer.v1.Admin/LoadAdapter',
+                request_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/smg.servicer.v1.Admin/UnloadAdapter',
+                request_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+                _registered_method=True)
+        self.StartProfile = channel.unary_unary(
+                '/smg.servicer.v1.Admin/StartProfile',
+                request_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.StartProfileRequest.SerializeToString,
+                response_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+                _registered_method=True)
+        self.StopProfile = channel.unary_unary(
+                '/smg.servicer.v1.Admin/StopProfile',
+                request_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
+                response_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -123,6 +143,31 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """These four do what SglangScheduler's calls for adapters and profiles do.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartProfile(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopProfile(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,6 +204,26 @@ def add_AdminServicer_to_server(servicer, server):
             'RestartEngine': grpc.unary_unary_rpc_method_handler(
                     servicer.RestartEngine,
                     request_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.RestartEngineRequest.FromString,
+                    response_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.SerializeToString,
+            ),
+            'StartProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProfile,
+                    request_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.StartProfileRequest.FromString,
+                    response_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.SerializeToString,
+            ),
+            'StopProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopProfile,
+                    request_deserializer=smg_dot_servicer_dot_v1_dot_admin__pb2.StopProfileRequest.FromString,
                     response_serializer=smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.SerializeToString,
             ),
     }
@@ -352,6 +417,114 @@ class Admin:
             target,
             '/smg.servicer.v1.Admin/RestartEngine',
             smg_dot_servicer_dot_v1_dot_admin__pb2.RestartEngineRequest.SerializeToString,
+            smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/smg.servicer.v1.Admin/LoadAdapter',
+            smg_dot_servicer_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/smg.servicer.v1.Admin/UnloadAdapter',
+            smg_dot_servicer_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/smg.servicer.v1.Admin/StartProfile',
+            smg_dot_servicer_dot_v1_dot_admin__pb2.StartProfileRequest.SerializeToString,
+            smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/smg.servicer.v1.Admin/StopProfile',
+            smg_dot_servicer_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
             smg_dot_servicer_dot_v1_dot_admin__pb2.AdminResponse.FromString,
             options,
             channel_credentials,

@@ -26,10 +26,8 @@ _METHODS: dict[tuple[str, Access], tuple[str, ...]] = {
         *("Generate", "Embed", "Abort", "GetModelInfo", "GetServerInfo", "GetLoads"),
         *("GetTokenizer", "SubscribeKvEvents", "ListLoadedLoRAAdapters"),
     ),
-    # The router makes these calls, and sends no key.
-    (SCHEDULER_SERVICE, "control"): (
-        *("FlushCache", "StartProfile", "StopProfile", "LoadLoRAAdapter", "UnloadLoRAAdapter"),
-    ),
+    # The router makes this call, and sends no key.
+    (SCHEDULER_SERVICE, "control"): ("FlushCache",),
     ("smg.servicer.v1.Status", "public"): (
         *("GetStatus", "WatchStatus", "GetWarmupStatus", "GetShmNamespace", "GetHistory"),
     ),

@@ -61,7 +61,7 @@ def _message(sgl: Sglang, facts: EngineFacts, operation: calls.Control) -> Any:
         case calls.StopProfile():
             return io.ProfileReq(req_type=io.ProfileReqType.STOP_PROFILE)
         case calls.LoadAdapter():
-            return io.LoadLoRAAdapterReqInput(**asdict(operation.adapter))
+            return io.LoadLoRAAdapterReqInput(**asdict(operation))
         case calls.UnloadAdapter():
             return io.UnloadLoRAAdapterReqInput(**asdict(operation))
         case calls.Pause():

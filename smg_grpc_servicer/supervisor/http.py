@@ -1,4 +1,4 @@
-"""The metrics port: /metrics, and the admin and profile routes. It runs in threads of its own."""
+"""The metrics port: /metrics, and the admin routes. It runs in threads of its own."""
 
 import asyncio
 import socket
@@ -17,9 +17,7 @@ from smg_grpc_servicer.control.catalog import CATALOG, Entry
 from smg_grpc_servicer.control.service import Perform
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.calls import AdminOperation, Result, StartProfile, StopProfile
-from smg_grpc_servicer.ipc.manager_client import call_once
-from smg_grpc_servicer.profiling import check_profile_options
+from smg_grpc_servicer.ipc.calls import AdminOperation, Result
 from smg_grpc_servicer.rpc.auth import authorize
 from smg_grpc_servicer.supervisor.doorman import Doorman
 from smg_grpc_servicer.supervisor.metrics import engine_metrics
@@ -27,7 +25,6 @@ from smg_grpc_servicer.supervisor.metrics import engine_metrics
 T = TypeVar("T")
 
 _ROUTES = {entry.route: entry for entry in CATALOG}
-_PROFILE_ROUTES = ("/start_profile", "/stop_profile")
 _LARGEST_BODY = 1 << 16
 # Each has a thread.
 _MOST_CLIENTS = 64
@@ -67,11 +64,6 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
 
         return [*self._run(on_the_loop()), *engine_metrics(self.instance.engine_metrics_dir)]
 
-    def profile(self, operation: StartProfile | StopProfile) -> Result:
-        if self.instance.settings.is_follower:
-            raise invalid("profile through node 0")
-        return self._run(call_once(self.instance.manager_socket, operation))
-
     def admin(self, operation: AdminOperation) -> Result:
         async def call() -> Result:
             assert self._perform is not None
@@ -106,10 +98,8 @@ class _Handler(MetricsHandler):
         path = self.path.partition("?")[0]
         if path in _ROUTES:
             self._admin(_ROUTES[path])
-        elif path in _PROFILE_ROUTES:
-            self._profile(starts=path == "/start_profile")
         else:
-            routes = ", ".join((*_ROUTES, *_PROFILE_ROUTES))
+            routes = ", ".join(_ROUTES)
             self._reply(HTTPStatus.NOT_FOUND, f"Try one of {routes}.\n".encode())
 
     def _admin(self, entry: Entry) -> None:
@@ -118,27 +108,16 @@ class _Handler(MetricsHandler):
             settings = self.server.instance.settings
             authorize(settings, authorization, is_control=True, is_private=True)
             operation = entry.parse({**entry.route_defaults, **_given_fields(body)})
-            status, message = HTTPStatus.OK, self.server.admin(operation).message
+            status, message = HTTPStatus.OK, entry.message_of(self.server.admin(operation))
         except RequestError as error:
             status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
             message = error.message
         reply = entry.reply(status is HTTPStatus.OK, message)
-        self._reply(
-            status, b"" if reply is None else msgspec.json.encode(reply), "application/json"
-        )
-
-    def _profile(self, *, starts: bool) -> None:
-        try:
-            body = self._body()
-            authorization = self.headers.get("Authorization", "")
-            authorize(self.server.instance.settings, authorization, is_control=True)
-            result = self.server.profile(_profile_options(body) if starts else StopProfile())
-            status = HTTPStatus.OK if result.success else HTTPStatus.INTERNAL_SERVER_ERROR
-            message = result.message
-        except RequestError as error:
-            status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
-            message = error.message
-        self._reply(status, f"{message}\n".encode())
+        if isinstance(reply, str):
+            self._reply(status, reply.encode())
+        else:
+            encoded = b"" if reply is None else msgspec.json.encode(reply)
+            self._reply(status, encoded, "application/json")
 
     def _body(self) -> bytes:
         length = self.headers.get("Content-Length", "0")
@@ -164,12 +143,3 @@ def _given_fields(body: bytes) -> dict[str, Any]:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise invalid(f"the body is not a JSON object: {error}") from None
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _profile_options(body: bytes) -> StartProfile:
-    try:
-        options = msgspec.json.decode(body or b"{}", type=StartProfile)
-    except msgspec.DecodeError as error:
-        raise invalid(f"the body is not a profile's options: {error}") from None
-    check_profile_options(options)
-    return options

@@ -4,9 +4,13 @@ import asyncio
 from collections.abc import Callable
 
 import msgspec
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.control.catalog import BY_OPERATION
+from smg_grpc_servicer.control.service import Perform
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
@@ -14,7 +18,6 @@ from smg_grpc_servicer.ipc.reports import AbortHeld, Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.observability.request_log import RequestLog
-from smg_grpc_servicer.profiling import check_profile_options
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
@@ -42,8 +45,10 @@ class SchedulerService:
         board: Board,
         manager: ManagerClient,
         corks: Corks,
-        tell_supervisor: Callable[[AbortHeld], None] = lambda message: None,
+        tell_supervisor: Callable[[AbortHeld], None],
+        perform: Perform,
     ) -> None:
+        self._perform = perform
         self._tell_supervisor = tell_supervisor
         self.request_log = RequestLog(settings)
         self._corks = corks
@@ -108,16 +113,11 @@ class SchedulerService:
     async def StartProfile(
         self, request: common.StartProfileRequest, context: Context
     ) -> common.ProfileResponse:
-        known = calls.StartProfile.__struct_fields__
-        given = {field.name: value for field, value in request.ListFields() if field.name in known}
-        given["activities"] = list(request.activities) or None
-        options = calls.StartProfile(**given)
-        check_profile_options(options)
-        result = await self._manager.call(options)
+        result = await self._as_admin(calls.StartProfile, request)
         return common.ProfileResponse(success=result.success, message=result.message)
 
     async def StopProfile(self, request: object, context: Context) -> common.ProfileResponse:
-        result = await self._manager.call(calls.StopProfile())
+        result = await self._perform(calls.StopProfile())
         return common.ProfileResponse(success=result.success, message=result.message)
 
     async def GetTokenizer(self, request: object, context: Context) -> None:
@@ -133,11 +133,8 @@ class SchedulerService:
     async def LoadLoRAAdapter(
         self, request: pb.LoadLoRAAdapterRequest, context: Context
     ) -> pb.LoadLoRAAdapterResponse:
-        self._check_lora_call(request, "lora_id", "lora_name", "lora_path")
-        adapter = calls.Adapter(
-            request.lora_id, request.lora_name, request.lora_path, request.pinned
-        )
-        result = await self._manager.call(calls.LoadAdapter(adapter))
+        check_range("the length of lora_id", len(request.lora_id), 1, 4096)
+        result = await self._as_admin(calls.LoadAdapter, request)
         ids = [each.lora_id for each in result.adapters]
         return pb.LoadLoRAAdapterResponse(
             success=result.success, message=result.message, loaded_lora_ids=ids
@@ -146,8 +143,7 @@ class SchedulerService:
     async def UnloadLoRAAdapter(
         self, request: pb.UnloadLoRAAdapterRequest, context: Context
     ) -> pb.UnloadLoRAAdapterResponse:
-        self._check_lora_call(request, "lora_name")
-        result = await self._manager.call(calls.UnloadAdapter(request.lora_name, request.lora_id))
+        result = await self._as_admin(calls.UnloadAdapter, request)
         ids = [each.lora_id for each in result.adapters]
         return pb.UnloadLoRAAdapterResponse(
             success=result.success, message=result.message, loaded_lora_ids=ids
@@ -170,12 +166,11 @@ class SchedulerService:
             raise RequestError("UNAVAILABLE", self.bulletin.refusal)
         return self._loaded()
 
-    def _check_lora_call(self, request: object, *required: str) -> None:
-        # A scheduler without LoRA crashes on these calls.
-        if not self._loaded().facts.has_lora:
-            raise RequestError("FAILED_PRECONDITION", "LoRA needs --enable-lora")
-        for name in required:
-            check_range(f"the length of {name}", len(getattr(request, name)), 1, 4096)
+    async def _as_admin(self, kind: type[calls.AdminOperation], request: Message) -> calls.Result:
+        given = MessageToDict(request, preserving_proto_field_name=True)
+        # A newer proto may have more.
+        known = {name: given.get(name) for name in kind.__struct_fields__}
+        return await self._perform(BY_OPERATION[kind].parse(known))
 
     def _trace_headers(self, context: Context) -> dict[str, str] | None:
         if not self._loaded().facts.traces:

@@ -73,8 +73,14 @@ class Worker:
         self._link = Link(
             FromSupervisor, self._on_message, lambda link: self._stop("the supervisor is gone")
         )
+        self._ask_supervisor = functools.partial(call_once, instance.admin_socket)
         self._service = SchedulerService(
-            settings, self._board, self._streams.manager, corks, self._link.send
+            settings,
+            self._board,
+            self._streams.manager,
+            corks,
+            self._link.send,
+            self._ask_supervisor,
         )
         self._holder: Holder | None = None
         self._warmup = WarmupRunner(settings, self._report)
@@ -205,7 +211,7 @@ class Worker:
         shm = functools.partial(
             describe_shm, self._instance.id, self._supervisor_pid, welcome.segments_swept
         )
-        ask_supervisor = functools.partial(call_once, self._instance.admin_socket)
+        ask_supervisor = self._ask_supervisor
         status = StatusService(self._board, shm, ask_supervisor)
         with new_threads_do_not_preempt():
             server = build_server(

@@ -32,7 +32,7 @@ def flat_out(streams, tokens):
 
 def measure(directory, rounds, record):
     record(HELD, OURS, _kept_per_byte())
-    with ScriptedServer(directory, "--no-journal", "--vision", "--engine-restarts", 3) as server:
+    with ScriptedServer(directory, "--no-journal", "--vision") as server:
         server.wait_ready().wait_standby()
         roles = {
             role: psutil.Process(server.pids(role)[0])

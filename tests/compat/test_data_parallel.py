@@ -19,8 +19,15 @@ FLAGS = ("--dp-size", 2, "--stall-timeout", STALL, "--hang-timeout", HANG)
 
 
 def test_a_frozen_rank_is_named_and_a_killed_one_ends_the_server(tmp_path):
-    with Server(tmp_path, "--model-path", tiny_gpt2(), *FLAGS) as server:
+    flags = (*FLAGS, "--engine-restarts", 0, "--kv-events-config", '{"publisher": "zmq"}')
+    flags += ("--preferred-sampling-params", '{"max_new_tokens": 5}')
+    with Server(tmp_path, "--model-path", tiny_gpt2(), *flags) as server:
         server.wait_ready()
+        listeners = server.inner_listeners()
+        assert {address.ip for address in listeners} == {"127.0.0.1"}
+        assert {5557, 5558} < {address.port for address in listeners}
+        assert server.generate(tokens=None).completion_tokens == 5
+        check_samples_share_one_prefill(server)
         check_round_robin_ignores_probes(server)
         assert server.stub.FlushCache(common.FlushCacheRequest()).success
         assert [load.dp_rank for load in server.stub.GetLoads(pb.GetLoadsRequest()).loads] == [0, 1]
@@ -57,6 +64,12 @@ def test_a_frozen_rank_is_named_and_a_killed_one_ends_the_server(tmp_path):
         assert f"error: scheduler dp1 tp0 pp0 (pid {victim}) was killed by SIGKILL" in server.log
 
 
+def check_samples_share_one_prefill(server):
+    for first, stream in ((1000, True), (2000, False)):
+        done = completes(server.stream(range(first, first + 400), sampling={"n": 8}, stream=stream))
+        assert [each.cached_tokens for each in done] == [0] + [399] * 7
+
+
 def check_round_robin_ignores_probes(server):
     """Each rank has a prefix cache of its own, so a prompt is a hit only on its third sending."""
     hits = []
@@ -68,7 +81,7 @@ def check_round_robin_ignores_probes(server):
 
 
 def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_path):
-    flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1, "--engine-restarts", 1)
+    flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1, "--standby", "on")
     with Server(tmp_path, "--model-path", tiny_llama(), *flags) as server:
         server.wait_ready()
         new = retrained(tiny_llama(), tmp_path / "new")
@@ -92,7 +105,8 @@ def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_
         for stream in streams:
             next(stream)
         with nothing_left_of(server):
-            server.process.terminate()
+            for process in server.family():
+                process.terminate()
             wait_until(lambda: server.check("readiness") is False, 0.5)
             assert server.generate().completion_tokens == 4
             ends = concurrent.futures.ThreadPoolExecutor(1).submit(
@@ -101,3 +115,4 @@ def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_
             holds_until(lambda: server.check("liveness"), ends.done)
             assert [done[0].completion_tokens for done in ends.result()] == [150, 150]
             assert server.wait_exit() == 0
+        assert server.log.count("restarting the engine") == 1

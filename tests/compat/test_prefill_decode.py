@@ -62,6 +62,16 @@ def test_both_warm_up_and_answer_probes(pair):
         assert response.status == 200
 
 
+def test_a_pair_prefills_the_prompt_of_several_samples_once(pair):
+    request = {"sampling": {"n": 4}, "disaggregated_params": peer(pair, 77)}
+    prompt = range(1000, 1200)
+    decoding = pair.decode.stream(prompt, **request)
+    prefilled = completes(pair.prefill.stream(prompt, **request))
+    assert [each.cached_tokens for each in prefilled] == [0, 199, 199, 199]
+    tokens = greedy_reference(reference_model(tiny_llama()), prompt, 4)
+    assert [list(each.output_ids) for each in completes(decoding)] == [tokens] * 4
+
+
 def test_a_decode_waits_for_a_prefill_that_is_pinned_against_its_room(pair):
     decoding = pair.decode.stream(encode(TEXT), disaggregated_params=peer(pair, 8))
     wait_until(lambda: pair.decode.states() == ["waiting_on_peer"])

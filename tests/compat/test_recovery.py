@@ -52,6 +52,7 @@ KINDS = [
 def server(tmp_path_factory):
     flags = (
         *("--model-path", tiny_llama(), "--served-model-name", "tiny", "--engine-restarts", 20),
+        *("--open-admin", "on", "--standby", "on"),
         *("--stall-timeout", STALL, "--hang-timeout", HANG, "--reasoning-parser", "deepseek-r1"),
         *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", 8),
         *("--lora-target-modules", "o_proj", "--enable-return-hidden-states", "--enable-metrics"),

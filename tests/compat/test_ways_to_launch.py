@@ -79,7 +79,8 @@ def launched(installs, tmp_path_factory):
     flags = ("--model-path", lively_gpt2(), "--enable-metrics", "--chunked-prefill-size", 8)
     # The warm-up's prompt takes several chunks.
     env = {"SMG_SERVICER_STALL_TIMEOUT": "2", "SMG_SERVICER_WARMUP_PROMPT_LENGTHS": "128"}
-    env |= {"SMG_SERVICER_ENGINE_RESTARTS": "1", "SMG_SERVICER_STANDBY": "off"}
+    env |= {"SMG_SERVICER_OPEN_ADMIN": "on", "SMG_SERVICER_STANDBY": "off"}
+    env["SGLANG_TORCH_PROFILER_DIR"] = str(tmp_path_factory.getbasetemp())
     with contextlib.ExitStack() as running:
         servers = {}
         for version, switch in (("0.5.23", "--smg-grpc-mode"), ("0.5.21", "--grpc-mode")):
@@ -95,6 +96,7 @@ def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
     assert server.stub.GetServerInfo(pb.GetServerInfoRequest()).sglang_version == version
     assert "1 x 128 tokens" in server.status().warmup.workers[0].steps_run
     assert server.generate(range(10, 30)).cached_tokens == 0
+    assert {address.ip for address in server.inner_listeners()} == {"127.0.0.1"}
     assert server.pids("supervisor") == [server.process.pid]
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 

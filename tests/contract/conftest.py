@@ -7,6 +7,9 @@ from tests.scripted.server import ScriptedServer
 STALL = 1.0
 HANG = 3.0
 SHORT_TIMEOUTS = ("--stall-timeout", STALL, "--hang-timeout", HANG)
+NO_RESTARTS = ("--engine-restarts", 0)
+OPEN_ADMIN = ("--open-admin", "on")
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 @pytest.fixture

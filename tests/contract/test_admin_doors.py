@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from google.protobuf.message_factory import GetMessageClass
+from smg_grpc_proto.generated import common_pb2 as common
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.control.catalog import CATALOG
 from smg_grpc_servicer.proto import admin_pb2, admin_pb2_grpc
@@ -55,7 +57,19 @@ def test_without_the_key_no_route_or_rpc_has_any_effect(start, flags, refusals):
     fields = {
         "UpdateWeightsFromDisk": {"model_path": server.weights(7)},
         "SetLogLevel": {"log_level": "debug"},
+        "LoadAdapter": {"lora_name": "a", "lora_path": "org/private"},
+        "UnloadAdapter": {"lora_name": "a"},
     }
+    older = {
+        "LoadLoRAAdapter": pb.LoadLoRAAdapterRequest(lora_id="a", **fields["LoadAdapter"]),
+        "UnloadLoRAAdapter": pb.UnloadLoRAAdapterRequest(lora_name="a"),
+        "StartProfile": common.StartProfileRequest(),
+        "StopProfile": common.StopProfileRequest(),
+    }
+    for rpc, request in older.items():
+        for key, code in refusals.items():
+            metadata = [("authorization", f"Bearer {key}")] if key else ()
+            assert failure(getattr(server.stub, rpc), request, metadata=metadata)[0] == code
     for entry in CATALOG:
         given = fields.get(entry.rpc, {})
         for key, code in refusals.items():
@@ -129,3 +143,22 @@ def test_every_command_has_its_help(entry):
     result = run_cli(entry.command, "--help")
     assert (result.returncode, result.stderr) == (0, "")
     assert "default: 127.0.0.1:30002" in result.stdout
+
+
+def test_adapters_and_profiles_have_commands_that_need_no_key(start, tmp_path):
+    server = start(env={"TMPDIR": "/tmp", "SGLANG_TORCH_PROFILER_DIR": str(tmp_path / "traces")})
+    assert server.stub.FlushCache(common.FlushCacheRequest()).success
+    assert server.command_line("load-adapter", "mine", "/a", "--pinned").returncode == 0
+    assert server.generate(lora_id="mine").completion_tokens == 4
+    assert server.journal("control", name="LoadAdapter", lora_path="/a", pinned=True)
+    again = server.command_line("load-adapter", "mine", "/b")
+    assert (again.returncode, "is loaded" in again.stderr) == (1, True)
+    assert server.command_line("unload-adapter", "mine").returncode == 0
+    assert failure(server.stream, lora_id="mine")[0] == "INVALID_ARGUMENT"
+    options = ("--output-dir", "slow", "--num-steps", 5, "--activities", "CPU")
+    begun = server.command_line("start-profile", *options)
+    assert begun.stdout == f"the traces will be in {tmp_path}/traces/slow\n"
+    assert server.journal("control", name="StartProfile", num_steps=5, activities=["CPU"])
+    assert server.command_line("stop-profile").returncode == 0
+    events = [(each.summary.split()[0], bool(each.reason)) for each in server.history("control")]
+    assert events[1:3] == [("load-adapter", False), ("load-adapter", True)]

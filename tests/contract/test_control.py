@@ -7,6 +7,7 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tests.contract.conftest import OPEN_ADMIN
 from tests.support.calls import completes, failure
 from tests.support.waiting import holds_for, wait_until
 
@@ -14,7 +15,7 @@ ADAPTER = pb.LoadLoRAAdapterRequest(lora_id="id", lora_name="name", lora_path="p
 
 
 def test_one_failing_rank_fails_the_call(start):
-    server = start(ranks=2)
+    server = start(*OPEN_ADMIN, ranks=2)
     server.script(1, control_fails=True)
     reply = server.stub.StopProfile(common.StopProfileRequest())
     assert (reply.success, reply.message) == (False, "failed on 1 of 2 ranks: StopProfile done")
@@ -24,7 +25,7 @@ def test_one_failing_rank_fails_the_call(start):
 
 
 def test_a_late_reply_is_not_taken_for_the_next_calls(start):
-    server = start("--control-timeout", 1, ranks=2)
+    server = start(*OPEN_ADMIN, "--control-timeout", 1, ranks=2)
     server.script(1, control_blocked=True)
     assert failure(server.stub.LoadLoRAAdapter, ADAPTER)[0] == "DEADLINE_EXCEEDED"
     second = server.stub.StopProfile.future(common.StopProfileRequest())
@@ -35,7 +36,7 @@ def test_a_late_reply_is_not_taken_for_the_next_calls(start):
 
 
 def test_a_lost_reply_holds_up_later_calls_only_for_its_budget(start):
-    server = start("--control-timeout", 1)
+    server = start(*OPEN_ADMIN, "--control-timeout", 1)
     server.script(loses=["control"])
     assert failure(server.stub.LoadLoRAAdapter, ADAPTER)[0] == "DEADLINE_EXCEEDED"
     server.script(loses=[])
@@ -43,7 +44,9 @@ def test_a_lost_reply_holds_up_later_calls_only_for_its_budget(start):
 
 
 def test_an_adapter_is_unloaded_only_after_its_requests(start):
-    server = start()
+    server = start(
+        *OPEN_ADMIN,
+    )
     assert list(server.stub.LoadLoRAAdapter(ADAPTER).loaded_lora_ids) == ["id"]
     server.script(admits=False)
     stream = server.stream(lora_id="id")

@@ -8,7 +8,8 @@ import psutil
 import pytest
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from tests.contract.test_requests import IMAGE, SMALL_WINDOW
+from tests.contract.conftest import SMALL_WINDOW
+from tests.contract.test_requests import IMAGE
 from tests.support.calls import completes, failure, generate_request, outcome
 from tests.support.waiting import wait_until
 
@@ -64,8 +65,9 @@ def test_a_large_request_is_refused_unparsed(start, flags):
         assert cpu < 0.5
 
 
-def test_a_stream_does_not_hold_its_requests_bytes(start):
-    server = start("--vision", script={"step_time": 0.01})
+@pytest.mark.parametrize(("restarts", "copies"), [(0, 0), (3, 1)])
+def test_a_stream_holds_its_requests_bytes_only_for_a_restart(start, restarts, copies):
+    server = start("--vision", "--engine-restarts", restarts, script={"step_time": 0.01})
     worker = psutil.Process(server.pids("worker")[0])
     before = worker.memory_info().rss
     image = IMAGE | {
@@ -75,7 +77,7 @@ def test_a_stream_does_not_hold_its_requests_bytes(start):
     for _ in range(16):
         streams.append(server.stream(tokens=50_000, mm_inputs=image))
         next(streams[-1])
-    wait_until(lambda: worker.memory_info().rss - before < 3 * 32 * MIB, 5)
+    wait_until(lambda: worker.memory_info().rss - before < (16 * copies + 3) * 32 * MIB, 5)
 
 
 def test_pixels_count_once_in_shared_memory_and_for_each_sample_inline(start):

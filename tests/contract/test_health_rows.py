@@ -6,7 +6,7 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tests.contract.conftest import HANG, SHORT_TIMEOUTS, STALL
+from tests.contract.conftest import HANG, NO_RESTARTS, OPEN_ADMIN, SHORT_TIMEOUTS, STALL
 from tests.scripted.scheduler import PREFILL_CHUNK, expected_tokens
 from tests.support.calls import completes, failure
 from tests.support.readers import in_background
@@ -62,7 +62,7 @@ def test_a_blocked_step_fails_readiness_only_and_the_request_completes(start):
 
 
 def test_one_frozen_rank_is_named_while_the_other_streams(start):
-    server = start(*SHORT_TIMEOUTS, ranks=2, script={"step_time": 0.01})
+    server = start(*NO_RESTARTS, *SHORT_TIMEOUTS, ranks=2, script={"step_time": 0.01})
     stream = server.stream(tokens=50_000, data_parallel_rank=0)
     with server.frozen("scheduler", 1):
         wait_until(lambda: server.check("readiness", server.address) is False, STALL + 1)
@@ -81,7 +81,7 @@ def test_one_frozen_rank_is_named_while_the_other_streams(start):
 
 
 def test_clients_cannot_make_a_frozen_rank_look_better(start):
-    server = start(*SHORT_TIMEOUTS)
+    server = start(*NO_RESTARTS, *SHORT_TIMEOUTS)
     with server.frozen("scheduler"):
         probes_before = len(server.probes())
         wait_until(lambda: server.check("readiness", server.address) is False)
@@ -154,7 +154,7 @@ def test_failing_probes_fail_readiness_and_failing_requests_do_not(start):
 
 def test_a_control_call_is_maintenance_until_its_budget_ends(start):
     budget = HANG + 1
-    server = start(*SHORT_TIMEOUTS, "--control-timeout", budget)
+    server = start(*NO_RESTARTS, *OPEN_ADMIN, *SHORT_TIMEOUTS, "--control-timeout", budget)
     server.script(control_blocked=True)
     began = time.monotonic()
     call = server.stub.StopProfile.future(common.StopProfileRequest())
@@ -165,7 +165,7 @@ def test_a_control_call_is_maintenance_until_its_budget_ends(start):
 
 
 def test_a_control_call_that_returns_leaves_the_rank_ready(start):
-    server = start(*SHORT_TIMEOUTS)
+    server = start(*OPEN_ADMIN, *SHORT_TIMEOUTS)
     server.script(control_blocked=True)
     call = server.stub.StopProfile.future(common.StopProfileRequest())
     holds_for(live_and_ready(server), 2 * STALL)
@@ -203,7 +203,7 @@ def test_no_port_says_ready_while_one_of_ours_is_frozen(start, role):
 
 
 def test_probes_leave_no_mark(start):
-    server = start("--stall-timeout", 0.4, ranks=2)
+    server = start(*NO_RESTARTS, "--stall-timeout", 0.4, ranks=2)
     log = server.log
     for turn in range(1, 5):
         wait_until(lambda turn=turn: len(server.probes(rank=1)) >= turn)
@@ -217,7 +217,7 @@ def test_probes_leave_no_mark(start):
 
 
 def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
-    server = start(*SHORT_TIMEOUTS)
+    server = start(*NO_RESTARTS, *SHORT_TIMEOUTS)
     server.script(admits=False)
     stuck, began = server.stream(), time.monotonic()
     wait_until(server.client_requests)
@@ -234,7 +234,7 @@ def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
 
 
 def test_a_call_sent_into_a_freeze_does_not_hide_it(start):
-    server = start(*SHORT_TIMEOUTS)
+    server = start(*NO_RESTARTS, *OPEN_ADMIN, *SHORT_TIMEOUTS)
     with server.frozen("scheduler"):
         wait_until(lambda: server.status().ranks[0].signal_age_seconds > 0.3 * STALL)
         call = server.stub.StopProfile.future(common.StopProfileRequest())

@@ -12,8 +12,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.proto.status_pb2 import GetStatusRequest
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
-from tests.contract.conftest import SHORT_TIMEOUTS
-from tests.contract.test_requests import SMALL_WINDOW
+from tests.contract.conftest import NO_RESTARTS, SHORT_TIMEOUTS, SMALL_WINDOW
 from tests.support.calls import completes, failure, generate_request
 from tests.support.readers import Reader
 from tests.support.server import files_of, free_ports, is_running, nothing_left_of, run_cli
@@ -70,7 +69,7 @@ def test_health_through_the_phases(start):
     ],
 )
 def test_a_death_ends_the_server_and_is_named(start, ranks, role, end, cause):
-    server = start("--engine-restarts", 0, ranks=ranks, script={"step_time": 0.01})
+    server = start(*NO_RESTARTS, ranks=ranks, script={"step_time": 0.01})
     stream = server.stream(tokens=50_000, data_parallel_rank=0)
     next(stream)
     victim = server.pids(role)[-1]
@@ -178,7 +177,7 @@ def test_sigterm_while_loading_does_not_wait(start):
 
 
 def test_sigterm_while_hung_is_bounded(start):
-    server = start(*SHORT_TIMEOUTS, "--drain-timeout", 0.5)
+    server = start(*NO_RESTARTS, *SHORT_TIMEOUTS, "--drain-timeout", 0.5)
     with server.frozen("scheduler"), nothing_left_of(server):
         stream = server.stream()
         wait_until(lambda: server.states() == ["hung"])

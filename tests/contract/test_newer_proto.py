@@ -10,6 +10,7 @@ import smg_grpc_proto
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from smg_grpc_proto.generated import common_pb2 as common
 
+from tests.contract.conftest import OPEN_ADMIN
 from tests.support.calls import failure, generate_request
 from tests.support.server import ROOT
 
@@ -44,7 +45,7 @@ def server(start, tmp_path):
     generated = Path(package, "generated")
     amend(generated / "sglang_scheduler_pb2.py", newer_scheduler)
     amend(generated / "common_pb2.py", lambda _, found: add_field(found["StartProfileRequest"]))
-    return start(env={"PYTHONPATH": f"{package.parent}:{ROOT}"})
+    return start(*OPEN_ADMIN, env={"PYTHONPATH": f"{package.parent}:{ROOT}"})
 
 
 def test_a_new_rpc_is_unimplemented_and_new_fields_are_ignored(server):

@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
-from tests.contract.conftest import STALL
+from tests.contract.conftest import NO_RESTARTS, STALL
 from tests.contract.test_recovery import SLOW, begun
 from tests.support.calls import failure
 from tests.support.readers import Reader
@@ -68,7 +68,7 @@ def test_the_history_has_phases_calls_restarts_and_worker_deaths_and_is_bounded(
 
 
 def test_queues_are_true_while_a_rank_is_frozen_and_the_last_line_counts_the_lost(start):
-    server = start(ranks=2, script=SLOW)
+    server = start(*NO_RESTARTS, ranks=2, script=SLOW)
     readers = [begun(server, tokens=5000, data_parallel_rank=0)]
     began = time.monotonic()
     with server.frozen("scheduler", 1):

@@ -10,7 +10,7 @@ import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tests.contract.conftest import HANG, SHORT_TIMEOUTS, STALL
+from tests.contract.conftest import HANG, NO_RESTARTS, OPEN_ADMIN, SHORT_TIMEOUTS, STALL
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import failure, generate_request
 from tests.support.readers import Reader, stays_live_until_read
@@ -187,7 +187,7 @@ def test_a_restart_that_fails_exits_with_the_cause(start, obstacle, cause):
 
 
 def test_adapters_come_back_and_kv_subscribers_start_again(start):
-    server = start(script=SLOW | {"kv_batches": 2})
+    server = start(*OPEN_ADMIN, script=SLOW | {"kv_batches": 2})
     for name in ("kept", "dropped"):
         adapter = pb.LoadLoRAAdapterRequest(lora_id=name, lora_name=name, lora_path="/a")
         assert server.stub.LoadLoRAAdapter(adapter).success
@@ -240,8 +240,8 @@ def test_without_a_standby_a_restart_starts_cold(start):
     assert is_whole(stream)
 
 
-def test_by_default_a_hung_server_lets_go_and_sigterm_does_not_wait(start):
-    server = start(*SHORT_TIMEOUTS, script=SLOW)
+def test_without_restarts_a_hung_server_lets_go_and_sigterm_does_not_wait(start):
+    server = start(*NO_RESTARTS, *SHORT_TIMEOUTS, script=SLOW)
     streaming = begun(server, tokens=5000)
     with server.frozen("scheduler"), nothing_left_of(server):
         frozen_at, unsent = time.monotonic(), Reader(server.stream())

@@ -4,18 +4,19 @@ import os
 import signal
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
+from tests.contract.conftest import NO_RESTARTS, SMALL_WINDOW
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import chunks, completes, failure, generate_request, streamed_tokens
 from tests.support.http2 import first_headers
 from tests.support.server import nothing_left_of
 from tests.support.waiting import wait_until
 
-SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 IMAGE = {
     "pixel_values": {"data": bytes(4096), "shape": [1024], "dtype": "float32"},
     "mm_placeholders": [{"offset": 0, "length": 2}],
@@ -201,7 +202,7 @@ def test_a_segment_outlives_its_request_until_the_scheduler_has_it(start, end):
 
 
 def test_no_segment_is_left_after_a_scheduler_dies(start):
-    server = start("--vision")
+    server = start(*NO_RESTARTS, "--vision")
     with server.frozen("scheduler"), nothing_left_of(server):
         stream = server.stream(mm_inputs=IMAGE)
         wait_until(lambda: segments(server))
@@ -224,3 +225,40 @@ def test_an_idle_worker_gives_back_the_memory_of_large_requests(start):
     for _ in range(3):
         server.generate(mm_inputs=IMAGE | {"pixel_values": pixels})
     wait_until(lambda: worker.memory_info().rss < 100 << 20, 10)
+
+
+def test_an_abort_returns_the_tokens_that_the_scheduler_held_back(start):
+    server = start(script={"step_time": 0.01})
+    unstreamed = server.stream([5], 5000, stream=False, request_id="mine")
+    wait_until(server.client_requests)
+    server.generate(tokens=30)
+    server.stub.Abort(pb.AbortRequest(request_id="mine"))
+    (complete,) = completes(unstreamed)
+    assert (complete.finish_reason, complete.completion_tokens >= 30) == ("abort", True)
+    assert list(complete.output_ids) == expected_tokens([5], complete.completion_tokens)
+
+
+@pytest.mark.parametrize(("tokens", "repeats"), [(700, True), (1200, False)])
+def test_no_response_passes_4_mib_by_gathering_or_repeating_logprobs(start, tokens, repeats):
+    server = start()
+    as_the_router = [*SMALL_WINDOW, ("grpc.max_receive_message_length", 4 << 20)]
+    with grpc.insecure_channel(server.address, as_the_router) as channel:
+        request = generate_request([5], tokens, return_logprob=True, top_logprobs_num=1000)
+        stream = SglangSchedulerStub(channel).Generate(request, timeout=60)
+        wait_until(lambda: server.metric("tokens_total", kind="generated") == tokens, 60)
+        responses = list(stream)
+    assert streamed_tokens(responses) == expected_tokens([5], tokens)
+    for chunk in chunks(responses):
+        assert chunk.output_logprobs.token_ids == chunk.token_ids
+        assert len(chunk.output_logprobs.top_logprobs) == len(chunk.token_ids)
+    (complete,) = completes(responses)
+    assert list(complete.output_ids) == expected_tokens([5], tokens)
+    assert len(complete.output_logprobs.top_logprobs) == tokens * repeats
+
+
+def test_a_long_error_text_keeps_its_status(start):
+    server = start()
+    for letter, wire_bytes in {"错": 9, "😀": 12, "%": 3, "a": 1}.items():
+        server.script(fail_prefix="r", failure=letter * 5000)
+        answers = {failure(server.stream) for _ in range(30)}
+        assert answers == {("INTERNAL", letter * (1000 // wire_bytes))}

@@ -127,7 +127,8 @@ def outcome(server, method, key):
         )
 
 
-CONTROL = {"FlushCache", "StartProfile", "StopProfile", "LoadLoRAAdapter", "UnloadLoRAAdapter"}
+ADMIN = {"StartProfile", "StopProfile", "LoadLoRAAdapter", "UnloadLoRAAdapter"}
+CONTROL = {"FlushCache", *ADMIN}
 
 
 @pytest.mark.parametrize("keys", [("user",), ("admin",), ("user", "admin")])
@@ -137,6 +138,9 @@ def test_which_calls_need_which_key(start, keys):
     methods = pb.DESCRIPTOR.services_by_name["SglangScheduler"].methods
     assert len(methods) == 15
     for method in methods:
+        if method.name in ADMIN and "admin" not in keys:
+            assert outcome(server, method, "user") == "PERMISSION_DENIED"
+            continue
         needed = "admin" if method.name in CONTROL and "admin" in keys else "user"
         is_open = method.name == "HealthCheck" or needed not in keys
         assert outcome(server, method, "wrong") == ("admitted" if is_open else "UNAUTHENTICATED"), (

@@ -34,6 +34,7 @@ class Script(msgspec.Struct):
     waits_on_peer: bool = False
     # Requests whose ids start with this end with an internal error.
     fail_prefix: str | None = None
+    failure: str = "scripted failure"
     # A control call does not return for as long as this is set.
     control_blocked: bool = False
     control_fails: bool = False
@@ -132,7 +133,7 @@ class Scheduler:
         if rid.startswith("HEALTH_CHECK") and (self.running or self.queue):
             self.acks.append(rid)
         elif self.script.fail_prefix and rid.startswith(self.script.fail_prefix):
-            self.end(rid, "INTERNAL", "scripted failure")
+            self.end(rid, "INTERNAL", self.script.failure)
         elif len(self.queue) >= self.script.max_queued:
             self.end(rid, "RESOURCE_EXHAUSTED", "The request queue is full.")
         elif spec["segment"] and not self.take_segment(spec["segment"]):
@@ -157,6 +158,8 @@ class Scheduler:
             if request.rid.startswith(prefix):
                 if self.running.pop(request.rid, None) is None:
                     self.queue.remove(request)
+                else:
+                    self.send("rows", [(request.rid, self.unsent_tokens(request), False)])
                 self.end(request.rid, None, "Aborted")
 
     def on_control(self, call_id, name, fields):
@@ -215,11 +218,7 @@ class Scheduler:
             request.made = min(request.made + 1, spec["count"])
             done = request.made == spec["count"]
             if done or spec["stream"] or request.made % 50 == 0:
-                tokens = [
-                    (request.first_token + self.shift + i) % VOCAB_SIZE
-                    for i in range(request.sent, request.made)
-                ]
-                rows.append((request.rid, tokens, done))
+                rows.append((request.rid, self.unsent_tokens(request), done))
                 request.sent = request.made
             if done:
                 del self.running[request.rid]
@@ -228,6 +227,10 @@ class Scheduler:
             self.publish_load()
         if rows:
             self.send("rows", rows)
+
+    def unsent_tokens(self, request):
+        first = request.first_token + self.shift
+        return [(first + i) % VOCAB_SIZE for i in range(request.sent, request.made)]
 
     def meet_poison(self):
         clients = [each for each in self.running.values() if each.rid.startswith("r")]

@@ -178,7 +178,7 @@ class Server:
         return asyncio.run(call_once(self.status().admin_socket, operation)).message
 
     def post(self, route, key=None, **body):
-        """The status and the JSON of the reply."""
+        """The status, and the JSON or the text of the reply."""
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         request = urllib.request.Request(
             self.metrics_url + route, json.dumps(body).encode(), headers
@@ -188,7 +188,9 @@ class Server:
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            return response.status, json.loads(response.read() or "null")
+            body = response.read().decode()
+        is_json = response.headers["Content-Type"] == "application/json"
+        return response.status, json.loads(body or "null") if is_json else body
 
     def states(self):
         return [rank.state for rank in self.status().ranks]
@@ -219,6 +221,15 @@ class Server:
     def family(self):
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
+
+    def inner_listeners(self):
+        """The addresses that its processes listen on, but for its three ports."""
+        return {
+            each.laddr
+            for process in self.family()
+            for each in process.net_connections()
+            if each.status == "LISTEN" and each.laddr.port not in range(self.port, self.port + 3)
+        }
 
     def supervisor(self, family=None):
         """It is not the process that we started when `unshare` comes before it."""

@@ -10,7 +10,7 @@ from smg_grpc_servicer.cli.serve_settings import parse_settings
 from tests.support.docs import example
 from tests.support.server import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -39,7 +39,7 @@ def test_the_config_example(tmp_path):
     settings = parse_settings(argparse.ArgumentParser(), ["--config", str(path)], {})
     assert (settings.stall_timeout, settings.engine_restarts, settings.log_requests) == (
         20,
-        3,
+        5,
         True,
     )
     assert settings.warmup_prompt_lengths == [128, 2048]

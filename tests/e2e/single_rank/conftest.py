@@ -39,6 +39,7 @@ def server(tmp_path_factory, collector):
     command = ("sh", "-c", 'ulimit -s 8192 && exec "$@"', "sh", *CLI, "serve")
     # Without a C++ compiler, which SGLang's penalties would need.
     env = {"CXX": "/nonexistent", "SMG_PAIRING_PROTOCOL": "v1", "SMG_SGLANG_SERVICER_IMPL": "rust"}
+    env["SGLANG_TORCH_PROFILER_DIR"] = str(tmp_path_factory.getbasetemp())
     with FaultyServer(directory, *flags, command=command, env=env) as server:
         wait_until(lambda: server.check("liveness") and server.check("liveness", server.address))
         server.scrape()

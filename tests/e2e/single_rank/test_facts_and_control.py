@@ -53,6 +53,10 @@ def test_what_has_no_effect_is_warned_of_once(server):
     assert server.log.count("WARNING ignoring SMG_SGLANG_SERVICER_IMPL:") == 1
 
 
+def test_the_schedulers_listen_on_loopback_only(server):
+    assert {address.ip for address in server.inner_listeners()} == {"127.0.0.1"}
+
+
 def test_loads(server):
     (load,) = server.stub.GetLoads(pb.GetLoadsRequest(include=["core", "memory"])).loads
     assert load.max_total_num_tokens == load.memory.token_capacity == 8192

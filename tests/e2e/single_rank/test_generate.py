@@ -89,6 +89,33 @@ def test_scoring_gives_one_row_and_no_token(server):
     assert list(row.values) == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def test_scoring_beside_a_request_that_generates_gives_what_it_gives_alone(server):
+    def score():
+        options = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [11]}
+        return server.stream([464, 3616], 0, **options)
+
+    alone = completes(score())[0].output_logprobs
+    with server.frozen("scheduler"):
+        streams = [server.stream([13, 14], 2), score()]
+        wait_until(lambda: server.status().requests_in_flight == 2)
+    beside = completes(streams[1])[0].output_logprobs
+    assert (list(beside.token_logprobs), list(beside.token_ids)) == ([], [])
+    for rows in ("top_logprobs", "token_ids_logprobs"):
+        for got, wanted in zip(getattr(beside, rows), getattr(alone, rows), strict=True):
+            assert got.token_ids == wanted.token_ids
+            assert list(got.values) == pytest.approx(list(wanted.values), abs=1e-3)
+
+
+@pytest.mark.parametrize("count", [30, 90])
+def test_an_abort_returns_every_token_of_an_unstreamed_request(server, count):
+    unstreamed = server.stream(encode(PROMPT), 1000, stream=False, request_id="mine")
+    wait_until(lambda: running_requests(server) == 1)
+    later = server.generate(encode(PROMPT), count)
+    server.stub.Abort(pb.AbortRequest(request_id="mine"))
+    (complete,) = completes(unstreamed)
+    assert (complete.finish_reason, complete.output_ids[:count]) == ("abort", later.output_ids)
+
+
 def test_hidden_states_equal_those_of_transformers(server):
     prompt = encode("Zebras hum quietly")
     complete = server.generate(prompt, 3, return_hidden_states=True)

@@ -1,0 +1,60 @@
+"""The README's walk and the tutorial, each pasted whole. They take the default ports."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+
+from tests.support.server import ROOT
+from tests.support.waiting import POLL_OF_A_START, wait_until
+
+# So that a pipeline fails with any of its commands.
+SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+
+
+def blocks(page):
+    return re.findall(r"^```sh\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@contextlib.contextmanager
+def first_terminal(command, log):
+    def has_a_standby():
+        assert terminal.poll() is None, log.read_text()
+        return "a standby is ready" in log.read_text()
+
+    # As in a fresh shell, with none of the tests' shortcuts and none of make's own variables.
+    shortcuts = ("SGLANG", "SMG_", "OMP_", "MAKE", "MFLAGS", "ARGS")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(shortcuts)}
+    with log.open("w") as output:
+        terminal = subprocess.Popen(
+            [*SHELL, command], stdout=output, stderr=output, cwd=ROOT, env=env, process_group=0
+        )
+    try:
+        wait_until(has_a_standby, 300, slowest_poll=POLL_OF_A_START)
+        yield
+    finally:
+        os.killpg(terminal.pid, signal.SIGINT)
+        terminal.wait(90)
+
+
+def paste(commands):
+    return subprocess.check_output([*SHELL, "".join(commands)], cwd=ROOT, text=True, timeout=300)
+
+
+def test_the_readme(tmp_path):
+    serve, calls, _own_model, kill = blocks("README.md")
+    with first_terminal(serve, tmp_path / "log"):
+        assert "smg_servicer_phase" in paste([calls])
+        disturbed = paste([kill])
+        assert "requests_resumed_total 1.0" in paste(["curl -s 127.0.0.1:30001/metrics"])
+        assert disturbed == paste([kill.replace("kill -KILL $scheduler;", "")])
+
+
+def test_the_tutorial(tmp_path):
+    serve, *steps = blocks("docs/tutorial.md")
+    with first_terminal(serve, tmp_path / "log"):
+        printed = paste(steps)
+    assert "stalled" in printed
+    assert "the same story" in printed
+    assert "requests_resumed_total 1.0" in printed

@@ -2,7 +2,8 @@ apiVersion: v2
 name: smg-grpc-servicer
 description: SGLang's schedulers behind a gRPC gateway, with a router, autoscaling and monitoring
 type: application
-version: 1.1.0
-appVersion: "1.0.0"
+# Both follow smg_grpc_servicer.__version__.
+version: 2.0.0
+appVersion: "2.0.0"
 # gRPC probes and a disruption budget's unhealthyPodEvictionPolicy are both on from 1.27.
 kubeVersion: ">=1.27.0-0"

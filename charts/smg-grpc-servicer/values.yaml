@@ -2,6 +2,11 @@
 model: ""
 # The name that clients and the router see. Empty means the value of `model`.
 servedModelName: ""
+# The pods' label smg-grpc-servicer/model. The router takes only servers with its own, and is
+# replaced when it changes. Empty means one made from `model`, and from --revision and
+# --tokenizer-path in extraArgs. Set it when the files change under the same names, or to give one
+# id to the sides of a pair that differ in those.
+modelId: ""
 
 # For a parent chart's `condition`.
 enabled: true
@@ -72,7 +77,8 @@ probes:
 
 # Restarts of a crashed or hung engine inside the running container. See docs/recovery.md.
 recovery:
-  # Allowed in an hour. "auto" is 3, or 0 with several nodes, where no other value works.
+  # Allowed in an hour; 0 turns them off. "auto" is 3, or 0 with several nodes, where no other
+  # value works.
   engineRestarts: auto
   # How long a request is held for a restart.
   resumeTimeoutSeconds: 120
@@ -94,8 +100,8 @@ kvEvents:
 drain:
   # New requests are still accepted while the router and the endpoints drop the pod.
   delaySeconds: 10
-  # Running requests then get this long.
-  timeoutSeconds: 60
+  # Running requests then get this long. The drain ends with the last of them.
+  timeoutSeconds: 600
 
 # No surge: a new pod would wait for GPUs that the old one still holds.
 rollout:
@@ -117,9 +123,11 @@ router:
   replicas: 1
   # How it picks a replica.
   policy: cache_aware
-  # A key of an existing Secret, which callers must send as a bearer token. Without one, whoever
-  # can ask for a completion can also add and remove the router's workers.
+  # A key of an existing Secret, which callers must send as a bearer token.
   apiKey: {name: "", key: router-api-key}
+  # Likewise for its admin routes, such as /workers and /flush_cache. Without one, each router
+  # makes up a key at its start and tells nobody.
+  adminApiKey: {name: "", key: router-admin-api-key}
   ports:
     http: 8000
     metrics: 29000
@@ -130,6 +138,8 @@ router:
     annotations: {}
   # Flags for `python3 -m smg.launch_router`.
   extraArgs: []
+  # It takes the tokenizer from a server. With HF_ENDPOINT here it asks that hub first, and only
+  # then gets secrets.hubToken.
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
@@ -187,8 +197,9 @@ secrets:
   apiKey: {name: "", key: api-key}
   adminApiKey: {name: "", key: admin-api-key}
   tlsKeyPassword: {name: "", key: password}
-# Take admin calls, such as a pause or new weights, from the network without secrets.adminApiKey.
-# That includes the metrics port. `kubectl exec` needs neither.
+# Take admin calls, such as a pause, new weights, an adapter or a profile, from the network without
+# secrets.adminApiKey. That includes the metrics and health ports, which only networkPolicy.enabled
+# narrows. `kubectl exec` needs neither.
 openAdmin: false
 # For the serving port only. A renewed Secret is picked up without a restart.
 tls:
@@ -256,8 +267,20 @@ serviceAccountName: ""
 # Some RDMA fabrics need it. It fails the restricted level, and a NetworkPolicy may not apply.
 hostNetwork: false
 
-# Closes every port to all but these NetworkPolicy peers. An empty list admits nobody.
+# The lists hold NetworkPolicy peers. An empty list admits nobody.
 networkPolicy:
+  # Close SGLang's own ports, and with a router admit only it to the serving port. The metrics,
+  # health and sidecars' ports stay open to all. Policies add up, so turn this off if you have
+  # stricter ones.
+  baseline: true
+  # To the serving port, beside the router: gRPC clients, as for adapters, or a router of your own.
+  directClients: []
+  # To every port of the servers. The release in pairedWith is admitted already.
+  peers: []
+  # Further ingress rules for the servers' pods, as for the port of an injected sidecar.
+  extraRules: []
+  # In place of the baseline, close every port of the servers and the router to all but the above
+  # and the next two.
   enabled: false
   # To the router's port with router.enabled, and otherwise to the serving port.
   clients:
@@ -266,12 +289,7 @@ networkPolicy:
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
-  # To every port of the servers. The release in pairedWith is admitted already.
-  peers: []
-  # Further ingress rules for the servers' pods, as for a sidecar's port.
-  extraRules: []
-  # With several nodes, close SGLang's own ports even if `enabled` is false. That policy leaves the
-  # serving, metrics and health ports open to all, so turn it off if you have stricter ones.
+  # An older name of `baseline`. False in either turns it off.
   protectGroup: true
 
 monitoring:

@@ -15,7 +15,7 @@ cache:
   existingClaim: model-cache
 minReadySeconds: 30
 # No adminApiKey: the router cannot send one, so its /flush_cache would fail. The price is that
-# scrapers can start a profile, and that admin commands work only through `kubectl exec`.
+# admin commands work only through `kubectl exec`.
 secrets:
   hubToken: {name: model-hub}
 topologySpreadConstraints:
@@ -28,6 +28,8 @@ router:
   enabled: true
   replicas: 2
   apiKey: {name: router-keys}
+  # For /workers and /flush_cache, the Secret would need a second key:
+  # adminApiKey: {name: router-keys}
   topologySpreadConstraints:
     - maxSkew: 1
       topologyKey: kubernetes.io/hostname

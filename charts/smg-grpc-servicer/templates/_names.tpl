@@ -50,9 +50,9 @@ app.kubernetes.io/name: smg-router
 app.kubernetes.io/instance: {{ include "smg.instance" . | quote }}
 {{- end -}}
 
-{{/* The servers of the given instance, as the router's flags take them. */}}
+{{/* The servers of an `instance` that run this model, as the router's flags take them. Takes the root too. */}}
 {{- define "smg.discoverySelector" -}}
-app.kubernetes.io/name=smg-grpc-servicer app.kubernetes.io/instance={{ . }} app.kubernetes.io/component=server
+app.kubernetes.io/name=smg-grpc-servicer app.kubernetes.io/instance={{ .instance }} app.kubernetes.io/component=server {{ include "smg.modelLabel" . }}={{ include "smg.modelId" .root }}
 {{- end -}}
 
 {{- define "smg.labels" -}}

@@ -32,19 +32,35 @@ podSelector:
 {{- $peers = append $peers (include "smg.peer" (dict "name" "smg-grpc-servicer" "instance" $v.pairedWith) | fromYaml) -}}
 {{- end -}}
 
-{{- if $policy.enabled -}}
-{{- $callers := $policy.clients -}}
+{{- $callers := $policy.directClients -}}
 {{- if $v.router.enabled -}}
-{{- $callers = list (include "smg.peer" (dict "name" "smg-router" "instance" $instance) | fromYaml) -}}
+{{- $callers = append $callers (include "smg.peer" (dict "name" "smg-router" "instance" $instance) | fromYaml) -}}
+{{- else if $policy.enabled -}}
+{{- $callers = concat $callers $policy.clients -}}
 {{- end -}}
 {{- with $v.pairedWith -}}
 {{- $callers = append $callers (include "smg.peer" (dict "name" "smg-router" "instance" .) | fromYaml) -}}
 {{- end -}}
-{{- /* No rule for the health port: a pod's own node, and so its kubelet, is always admitted. */ -}}
+{{- /* A side of a pair cannot see whether the other has the router, and so takes it that it has. */ -}}
+{{- if or $policy.enabled $v.router.enabled $v.pairedWith -}}
 {{- include "smg.rule" (dict "from" $callers "port" $v.ports.grpc) -}}
+{{- else }}
+- ports: [{port: {{ $v.ports.grpc }}}]
+{{- end -}}
+
+{{- if $policy.enabled -}}
+{{- /* No rule for the health port: a pod's own node, and so its kubelet, is always admitted. */ -}}
 {{- include "smg.rule" (dict "from" $policy.scrapers "port" $v.ports.metrics) -}}
 {{- else }}
-- ports: [{port: {{ $v.ports.grpc }}}, {port: {{ $v.ports.metrics }}}, {port: {{ $v.ports.health }}}]
+- ports:
+    - {port: {{ $v.ports.metrics }}}
+    - {port: {{ $v.ports.health }}}
+    {{- /* An init container with a restartPolicy is a sidecar too. */}}
+    {{- range concat $v.sidecars $v.initContainers }}
+    {{- range .ports }}
+    - {port: {{ int .containerPort }}, protocol: {{ .protocol | default "TCP" }}}
+    {{- end }}
+    {{- end }}
 {{- end -}}
 {{- include "smg.rule" (dict "from" $peers) -}}
 {{- with $policy.extraRules }}

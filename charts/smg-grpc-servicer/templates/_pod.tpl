@@ -24,6 +24,7 @@ metadata:
   labels:
     {{- include "smg.selector" .root | nindent 4 }}
     app.kubernetes.io/component: {{ ternary "follower" "server" .follower }}
+    {{ include "smg.modelLabel" . }}: {{ include "smg.modelId" .root | quote }}
     {{- with merge (dict) $v.podLabels $v.commonLabels }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

@@ -96,9 +96,9 @@
 {{- end -}}
 
 {{- range $value, $labels := dict "podLabels" $v.podLabels "commonLabels" $v.commonLabels "router.podLabels" $v.router.podLabels -}}
-{{- range $label := list "name" "instance" "component" -}}
-{{- if hasKey $labels (print "app.kubernetes.io/" $label) -}}
-{{- fail (printf "%s cannot set app.kubernetes.io/%s: the chart's selectors use it" $value $label) -}}
+{{- range $label := list "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" (include "smg.modelLabel" $) -}}
+{{- if hasKey $labels $label -}}
+{{- fail (printf "%s cannot set %s: the chart's selectors use it" $value $label) -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

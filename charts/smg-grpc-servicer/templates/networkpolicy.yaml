@@ -1,6 +1,6 @@
 {{- $policy := .Values.networkPolicy }}
-{{- /* Between nodes, SGLang unpickles whatever reaches its sockets on the pod's address. */}}
-{{- if or $policy.enabled (and $policy.protectGroup (gt (int .Values.nodes) 1)) }}
+{{- /* SGLang's own sockets have no authentication, and some unpickle whatever reaches them. */}}
+{{- if or $policy.enabled (and $policy.baseline $policy.protectGroup) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

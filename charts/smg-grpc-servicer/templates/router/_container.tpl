@@ -3,13 +3,38 @@
 name: router
 image: {{ printf "%s:%s" $router.image.repository $router.image.tag | quote }}
 imagePullPolicy: {{ $router.image.pullPolicy }}
-command: [python3, -m, smg.launch_router]
+{{- /*
+Without a key for them, any caller could add a worker. One that the chart drew would change at each
+rendering, and be there for all who can read the release.
+*/}}
+command:
+  - python3
+  - -c
+  - |
+    import os, secrets, sys
+    from smg.launch_router import main
+    key = os.environ.get("ROUTER_ADMIN_API_KEY", "").strip() or secrets.token_hex(32)
+    sys.argv.append("--control-plane-api-keys=chart:chart:admin:" + key)
+    main()
 args:
   {{- include "smg.routerArgs" . | nindent 2 }}
 env:
-  {{- /* It keeps the tokenizer there. If the hub does not give it one, a server does. */}}
   - {name: HOME, value: /cache}
-  {{- range $variable, $reference := dict "HF_TOKEN" .Values.secrets.hubToken "ROUTER_API_KEY" $router.apiKey }}
+  {{- $secrets := dict "ROUTER_API_KEY" $router.apiKey "ROUTER_ADMIN_API_KEY" $router.adminApiKey }}
+  {{- range $router.extraEnv }}
+  {{- if eq .name "HF_ENDPOINT" }}
+  {{- $_ := set $secrets "HF_TOKEN" $.Values.secrets.hubToken }}
+  {{- end }}
+  {{- end }}
+  {{- /*
+  The chart cannot tell how the servers reach their hub: the address, a proxy and a CA may come from
+  extraEnvFrom, a volume or the image. So the router asks no hub, and takes the tokenizer from a
+  server. It has no switch for that, but gives up at once on an address that is no URL.
+  */}}
+  {{- if not (hasKey $secrets "HF_TOKEN") }}
+  - {name: HF_ENDPOINT, value: none}
+  {{- end }}
+  {{- range $variable, $reference := $secrets }}
   {{- if $reference.name }}
   - name: {{ $variable }}
     valueFrom:
@@ -81,8 +106,8 @@ volumeMounts:
 {{- define "smg.discoveryFlags" -}}
 {{- $v := .Values -}}
 --service-discovery --service-discovery-namespace {{ .Release.Namespace }} --service-discovery-port {{ $v.ports.grpc }}
-{{- with $v.disaggregationMode }} --pd-disaggregation --{{ . }}-selector{{ else }} --selector{{ end }} {{ include "smg.discoverySelector" (include "smg.instance" .) }}
-{{- with $v.pairedWith }} --{{ ternary "decode" "prefill" (eq $v.disaggregationMode "prefill") }}-selector {{ include "smg.discoverySelector" . }}{{ end }}
+{{- with $v.disaggregationMode }} --pd-disaggregation --{{ . }}-selector{{ else }} --selector{{ end }} {{ include "smg.discoverySelector" (dict "root" . "instance" (include "smg.instance" .)) }}
+{{- with $v.pairedWith }} --{{ ternary "decode" "prefill" (eq $v.disaggregationMode "prefill") }}-selector {{ include "smg.discoverySelector" (dict "root" $ "instance" .) }}{{ end }}
 {{- end -}}
 
 {{/* As long as a server gives its requests. */}}

@@ -3,7 +3,7 @@
 {{- if $v.router.enabled -}}
 
 {{- if or $v.secrets.apiKey.name $v.tls.secretName -}}
-{{- fail "router.enabled cannot go with secrets.apiKey or tls.secretName: the router calls the servers in plaintext and without a key. Use networkPolicy.enabled and router.apiKey" -}}
+{{- fail "router.enabled cannot go with secrets.apiKey or tls.secretName: the router calls the servers in plaintext and without a key. Use router.apiKey: the NetworkPolicy admits only the router to the servers" -}}
 {{- end -}}
 
 {{- if and $v.disaggregationMode (not $v.pairedWith) -}}

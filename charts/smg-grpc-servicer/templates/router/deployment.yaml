@@ -17,6 +17,7 @@ spec:
   template:
     metadata:
       labels:
+        {{ include "smg.modelLabel" . }}: {{ include "smg.modelId" . | quote }}
         {{- merge (include "smg.routerSelector" . | fromYaml) $router.podLabels .Values.commonLabels | toYaml | nindent 8 }}
       {{- with $router.podAnnotations }}
       annotations:

@@ -1,8 +1,9 @@
-"""A real kube-apiserver over etcd, on loopback. It has no controllers and no nodes."""
+"""A real kube-apiserver over etcd, on loopback. It has no nodes, and no controllers by itself."""
 
 import contextlib
 import json
 import secrets
+import time
 
 from cryptography.hazmat.primitives.asymmetric import rsa
 
@@ -42,20 +43,35 @@ class Cluster:
     def get(self, kind, name):
         return json.loads(self.kubectl("get", kind, name, "--output=json"))
 
-    def install(self, release, verb="install", **values):
+    def install(self, release, verb="install", chart=CHART, **values):
         """Return the chart's notes."""
         values = {"model": "org/name", **values}
-        result = helm(verb, release, CHART, values=values, kubeconfig=self.kubeconfig)
+        result = helm(verb, release, chart, values=values, kubeconfig=self.kubeconfig)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def pods(self, release, part):
+        labels = f"app.kubernetes.io/instance={release},app.kubernetes.io/name={part}"
+        return json.loads(self.kubectl("get", "pods", "--selector", labels, "--output=json"))[
+            "items"
+        ]
+
+    def rollouts(self):
+        """While this lasts, the real controllers make and delete the pods of Deployments."""
+        return daemon(
+            self.directory / "controllers.log",
+            *(program("kube-controller-manager"), f"--kubeconfig={self.kubeconfig}"),
+            *("--controllers=deployment,replicaset", "--leader-elect=false", "--secure-port=0"),
+        )
 
     def add_pod(self, template, name, address, ready=True):
         self.kubectl("create", "-f", "-", objects=[as_pod(template, name)])
         self.report(name, address, ready)
 
-    def report(self, pod, address, ready):
+    def report(self, pod, address, ready, since_hours=0):
         """As a kubelet would."""
-        conditions = [{"type": "Ready", "status": str(ready)}]
+        since = time.strftime("%FT%TZ", time.gmtime(time.time() - 3600 * since_hours))
+        conditions = [{"type": "Ready", "status": str(ready), "lastTransitionTime": since}]
         status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}
         patch = json.dumps({"status": {**status, "conditions": conditions}})
         self.kubectl("patch", "pod", pod, "--subresource=status", "--type=merge", "-p", patch)

@@ -13,6 +13,7 @@ EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
 NAMESPACE = "models"
 # The label app.kubernetes.io/name of what belongs to the servers, and to the router.
 SERVERS, ROUTER = "smg-grpc-servicer", "smg-router"
+MODEL_LABEL = "smg-grpc-servicer/model"
 
 
 def example(name):

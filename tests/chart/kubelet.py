@@ -15,7 +15,8 @@ from tests.support.server import Server, free_ports
 def loopback_values():
     """The values that keep a rendered server on this machine's loopback and CPU."""
     first = free_ports()
-    ports = {"grpc": first, "metrics": first + 1, "health": first + 2}
+    # The default rendezvous port is among the free ones, and the chart refuses a port twice.
+    ports = {"grpc": first, "metrics": first + 1, "health": first + 2, "rendezvous": 19000}
     return {"host": "127.0.0.1", "ports": ports, "gpu": {"count": 0}}
 
 
@@ -113,7 +114,7 @@ class ScriptedContainer(Probed, ScriptedServer):
     def __init__(self, directory, template, *flags, **options):
         self.template = template
         command, environment = resolve(template, lambda name, key: key)
-        sglangs = ("--model-path=", "--tp-size=", "--disaggregation-")
+        sglangs = ("--model-path=", "--served-model-name=", "--tp-size=", "--disaggregation-")
         command = [word for word in command if not word.startswith(sglangs)]
         options |= {"env": with_path({**environment, "HOME": str(directory)}), "command": command}
         super().__init__(directory, *flags, port=port_named(template, "grpc"), **options)

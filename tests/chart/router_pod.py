@@ -12,23 +12,28 @@ from tests.chart.kubelet import port_named, resolve, with_path
 from tests.support.server import free_ports
 from tests.support.waiting import wait_until
 
-KEY = "router-key"
+# A key of a Secret holds its own name here.
+KEY, ADMIN_KEY = "router-api-key", "router-admin-api-key"
 
 
 def loopback_router(**values):
     first = free_ports()
     ports = {"http": first, "metrics": first + 1, "health": first + 2}
-    return {"enabled": True, "ports": ports, **values}
+    return {"enabled": True, "ports": ports, "adminApiKey": {"name": "keys"}, **values}
 
 
 class RouterPod:
-    def __init__(self, directory, cluster, template):
-        self.template, self.log_path = template, directory / "router.log"
-        command, environment = resolve(template, lambda name, key: KEY)
+    """`address` stands for the pod's, and `image_env` for the variables of its image."""
+
+    def __init__(self, directory, cluster, template, address="127.0.0.1", image_env=None):
+        self.template, self.address = template, address
+        self.log_path = directory / f"router-{address}.log"
+        command, environment = resolve(template, lambda name, key: key)
+        command += [f"--host={address}", f"--prometheus-host={address}"]
         kubeconfig = cluster.kubeconfig_of(template["spec"]["serviceAccountName"])
         environment |= {"HOME": str(directory), "KUBECONFIG": str(kubeconfig)}
         with self.log_path.open("w") as log:
-            environment = {**os.environ, **with_path(environment)}
+            environment = {**os.environ, **(image_env or {}), **with_path(environment)}
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def __enter__(self):
@@ -46,14 +51,15 @@ class RouterPod:
 
         wait_until(passes, 60, f"the router's {probe} probe")
 
-    def open(self, path, body=None, port="http", key=KEY):
-        url = f"http://127.0.0.1:{port_named(self.template, port)}{path}"
+    def open(self, path, body=None, port="http", key=KEY, method=None):
+        url = f"http://{self.address}:{port_named(self.template, port)}{path}"
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         data = None if body is None else json.dumps(body).encode()
-        return urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=60)
+        request = urllib.request.Request(url, data, headers, method=method)
+        return urllib.request.urlopen(request, timeout=60)
 
-    def ask(self, path, body=None):
-        with self.open(path, body) as response:
+    def ask(self, path, body=None, **options):
+        with self.open(path, body, **options) as response:
             return json.load(response)
 
     def status_of(self, path, body=None, **options):
@@ -71,4 +77,4 @@ class RouterPod:
         return self.status_of(probe["path"], port=probe["port"], key="") == 200
 
     def workers(self):
-        return self.ask("/workers")["workers"]
+        return self.ask("/workers", key=ADMIN_KEY)["workers"]

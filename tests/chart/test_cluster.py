@@ -110,6 +110,19 @@ def test_an_awkward_release_name_is_accepted(cluster, release):
     assert_accepted(cluster, render(release, **example("production")))
 
 
+@pytest.mark.parametrize("model", ["/models/模型/", "org/_" + "n-" * 90])
+def test_an_awkward_model_gets_a_valid_label(cluster, model):
+    assert_accepted(cluster, render(model=model, router={"enabled": True}))
+
+
+def test_the_baseline_policy_with_a_sidecars_ports_is_accepted(cluster):
+    ports = [{"containerPort": 9100}, {"containerPort": 8125, "protocol": "UDP"}]
+    values = {"router": {"enabled": True}, "sidecars": [{"name": "a", "ports": ports, **HELPER}]}
+    assert_accepted(
+        cluster, render(**values, networkPolicy={"directClients": [{"podSelector": {}}]})
+    )
+
+
 def test_every_other_knob_is_accepted(cluster):
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "gpu"}
     cluster.kubectl("create", "-f", "-", objects=[{**runtime, "metadata": {"name": "gpu"}}])
@@ -127,7 +140,7 @@ def test_every_other_knob_is_accepted(cluster):
 
 def test_a_cache_on_the_host_is_refused_only_for_its_security_level(cluster):
     result = cluster.dry_run(render(cache={"hostPath": "/mnt/models"}))
-    assert result.stdout.count("created (server dry run)") == 3
+    assert result.stdout.count("created (server dry run)") == 4
     assert 'restricted volume type "hostPath"' in result.stderr
 
 
@@ -150,7 +163,10 @@ def test_one_value_installs_and_the_notes_say_that_the_image_must_be_built(clust
 @pytest.mark.parametrize(
     ("values", "warning"),
     [
-        ({"nodes": 2}, "Policies add up"),
+        ({}, "Policies add up"),
+        ({"router": {"enabled": True}}, "only the router and networkPolicy.directClients"),
+        ({"disaggregationMode": "decode", "pairedWith": "y"}, "Admit it to both sides"),
+        ({"networkPolicy": {"baseline": False}}, "needs no key"),
         ({"nodes": 2, "hostNetwork": True}, "cannot close them\nunder hostNetwork"),
         ({"nodes": 2, "networkPolicy": {"protectGroup": False}}, "can run code"),
         ({"openAdmin": True}, "any pod in the cluster can pause"),

@@ -1,16 +1,30 @@
 """What the rendered objects say, and that they agree with each other and with the server."""
 
 import json
+import re
 import sys
 
 import pytest
+import yaml
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.supervisor import ending, supervisor
-from tests.chart.helm import EXAMPLES, container_of, example, one, pod_templates, render, selects
+from tests.chart.helm import (
+    CHART,
+    EXAMPLES,
+    MODEL_LABEL,
+    container_of,
+    example,
+    one,
+    pod_templates,
+    render,
+    router_template,
+    selects,
+)
 from tests.chart.kubelet import port_named, resolve, settings_of
 from tests.chart.tools import run
+from tests.support.server import ROOT
 
 PARSE_WITH_SGLANG = """
 import argparse, json, sys
@@ -24,7 +38,8 @@ print(json.dumps(parsed, default=str))
 
 def test_the_default_is_one_gpu_on_this_version_of_the_image():
     objects = render()
-    assert {each["kind"] for each in objects} == {"Deployment", "Service", "PodDisruptionBudget"}
+    kinds = {"Deployment", "Service", "PodDisruptionBudget", "NetworkPolicy"}
+    assert {each["kind"] for each in objects} == kinds
     [template] = pod_templates(objects)
     container = container_of(template)
     assert container["image"] == f"smg-grpc-servicer:{__version__}"
@@ -33,6 +48,13 @@ def test_the_default_is_one_gpu_on_this_version_of_the_image():
     assert settings_of(template).host == "0.0.0.0"
     assert template["spec"]["enableServiceLinks"] is False
     assert one(objects, "Deployment")["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+
+
+def test_the_chart_and_its_manual_have_the_packages_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert (chart["version"], chart["appVersion"]) == (__version__, __version__)
+    manual = (ROOT / "docs" / "kubernetes.md").read_text()
+    assert set(re.findall(r"smg-grpc-servicer:([\d.]+\d)", manual)) == {__version__}
 
 
 def test_shared_memory_is_memory_of_the_given_size():
@@ -61,6 +83,40 @@ def test_the_grace_outlasts_the_slowest_shutdown(drain):
     exits = ending._WORKER_GRACE + ending._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
     slowest = settings.drain_delay + settings.drain_timeout + exits
     assert slowest < template["spec"]["terminationGracePeriodSeconds"] < slowest + 10
+
+
+def test_a_stream_gets_ten_minutes_from_the_server_and_from_the_router():
+    objects = render(router={"enabled": True})
+    settings, router = settings_of(*pod_templates(objects)), router_template(objects)
+    assert (settings.drain_delay, settings.drain_timeout) == (10, 600)
+    assert "--shutdown-grace-period-secs=610" in container_of(router)["args"]
+    assert router["spec"]["terminationGracePeriodSeconds"] > 610
+    assert one(objects, "Deployment")["spec"]["progressDeadlineSeconds"] > 610 + 1800
+
+
+def model_label(**values):
+    objects = render(router={"enabled": True}, **values)
+    templates = (*pod_templates(objects), router_template(objects))
+    [label] = {each["metadata"]["labels"][MODEL_LABEL] for each in templates}
+    selected = [word for word in container_of(templates[-1])["args"] if MODEL_LABEL in word]
+    assert selected == [f"{MODEL_LABEL}={label}"] * (2 if "pairedWith" in values else 1)
+    return label
+
+
+def test_the_model_label_changes_with_the_tokenizer_and_with_nothing_else():
+    others = [
+        {"model": "other/name"},
+        {"extraArgs": ["--revision", "a"]},
+        {"extraArgs": ["--revision=b"]},
+        {"extraArgs": ["--tokenizer-path", "org/tokenizer"]},
+        {"modelId": "7"},
+    ]
+    labels = {model_label(**values) for values in ({}, *others)}
+    assert len(labels) == len(others) + 1
+    pair = {"disaggregationMode": "decode", "pairedWith": "y"}
+    tuned = {"nodes": 2, "servedModelName": "a", "extraArgs": ["--dp-size", 2], **pair}
+    assert model_label(**tuned) == model_label()
+    assert model_label(model="other/name", modelId="7") == "7"
 
 
 def test_the_drain_delay_outlasts_a_failing_readiness_probe():
@@ -107,6 +163,9 @@ def test_extra_arguments_arrive_as_they_were_written():
 )
 def test_recovery_follows_the_shape_of_the_fleet(values, restarts, releases):
     for rank, template in enumerate(pod_templates(render(**values))):
+        # Left out, a 0 would become the server's own default.
+        variable = {"name": "SMG_SERVICER_ENGINE_RESTARTS", "value": str(restarts)}
+        assert variable in container_of(template)["env"]
         settings = settings_of(template, rank)
         assert (settings.engine_restarts, settings.release_on_stall) == (restarts, releases)
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import urllib.request
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +27,7 @@ from tests.chart.helm import (
     selects,
 )
 from tests.chart.kubelet import ScriptedContainer, loopback_values, port_named
-from tests.chart.router_pod import RouterPod, loopback_router
+from tests.chart.router_pod import ADMIN_KEY, KEY, RouterPod, loopback_router
 from tests.chart.tools import daemon
 from tests.scripted.scheduler import expected_tokens
 from tests.scripted.server import ScriptedServer
@@ -72,16 +73,60 @@ def expected_text(tokens):
     return decode(expected_tokens(encode(COMPLETION["prompt"]), tokens))
 
 
+def admin_statuses(router, worker, server, key):
+    spec = {"url": f"grpc://{server.address}"}
+    calls = {
+        "GET /workers": None,
+        "POST /workers": spec,
+        f"PUT /workers/{worker}": spec,
+        f"PATCH /workers/{worker}": {"priority": 1},
+        f"DELETE /workers/{worker}": None,
+        "POST /v1/tokenizers": {"name": "other", "source": str(server.model)},
+        "POST /flush_cache": {},
+        "POST /start_profile": {},
+    }
+    return {
+        call: router.status_of(call.split()[1], body, key=key, method=call.split()[0])
+        for call, body in calls.items()
+    }
+
+
 def test_it_serves_a_completion_to_those_who_have_its_key(router):
     assert router.ask("/v1/completions", COMPLETION)["choices"][0]["text"] == expected_text(8)
     assert router.status_of("/v1/completions", COMPLETION, key="wrong") == 401
-    assert router.status_of("/workers", key="wrong") == 401
+
+
+def test_only_its_admin_key_opens_its_worker_routes(fleet, router):
+    [worker] = router.workers()
+    for key in ("", "wrong", KEY):
+        assert set(admin_statuses(router, worker["id"], fleet.server, key).values()) == {401}
+    assert [each["id"] for each in router.workers()] == [worker["id"]]
 
 
 def test_its_flush_works_and_its_metrics_need_no_key(router):
-    assert router.ask("/flush_cache", {})["workers_flushed"] == 1
+    assert router.ask("/flush_cache", {}, key=ADMIN_KEY)["workers_flushed"] == 1
     with router.open("/metrics", port="metrics", key="") as response:
         assert b"smg_" in response.read()
+
+
+def test_with_no_keys_anyone_gets_completions_and_nobody_adds_a_worker(
+    cluster, fleet, router, tmp_path
+):
+    values = {"host": ADDRESS, "ports": {"grpc": fleet.server.port}}
+    values["router"] = loopback_router(adminApiKey={"name": ""})
+    objects = render("fleet", **values)
+    # A key that the chart drew would differ, and a GitOps tool would replace the router for ever.
+    assert render("fleet", **values) == objects
+    with RouterPod(tmp_path, cluster, router_template(objects)) as keyless:
+        keyless.wait_for("readiness")
+        for key in ("", "None", ADMIN_KEY):
+            assert set(admin_statuses(keyless, uuid.uuid4(), fleet.server, key).values()) == {401}
+        for port in ("health", "metrics"):
+            assert keyless.status_of("/workers", {"url": "x"}, port=port) in (404, 405)
+        assert keyless.status_of("/v1/models", key="") == 200
+        answer = keyless.ask("/v1/completions", COMPLETION, key="")
+        assert answer["choices"][0]["text"] == expected_text(8)
+        assert not re.search("[0-9a-f]{64}", keyless.log_path.read_text())
 
 
 def test_its_account_can_only_watch_the_namespaces_pods(cluster, fleet):
@@ -138,7 +183,8 @@ def test_sigterm_fails_its_readiness_and_lets_requests_finish(fleet, router):
         assert router.probe("liveness")
         fleet.server.script(step_time=0.0)
         assert text_of(stream) == expected_text(90)
-    assert router.process.wait(router.template["spec"]["terminationGracePeriodSeconds"]) == 0
+    # Its drain ends with the last stream, long before the grace does.
+    assert router.process.wait(30) == 0
 
 
 def test_the_notes_and_the_service_lead_to_the_routers_api(cluster, fleet):
@@ -179,7 +225,7 @@ def test_a_pairs_router_finds_both_sides_and_the_bootstrap_port(cluster, tmp_pat
             cluster.add_pod(template, f"{side}-0", values["host"])
         router = stack.enter_context(RouterPod(tmp_path, cluster, router_template(objects)))
         router.wait_for("startup")
-        wait_until(lambda: router.status_of("/workers") and len(router.workers()) == 2, 60)
+        wait_until(lambda: router.status_of("/v1/models") and len(router.workers()) == 2, 60)
         found = {w["worker_type"]: (w["url"], w.get("bootstrap_port")) for w in router.workers()}
     port = local["ports"]["grpc"]
     assert found == {
@@ -213,7 +259,7 @@ def test_a_router_of_your_own_follows_the_leader_with_the_flags_from_the_notes(c
             *(sys.executable, "-m", "smg.launch_router", "--host=127.0.0.1", f"--port={port}"),
             *("--prometheus-host=127.0.0.1", f"--prometheus-port={port + 1}", *flags),
         ]
-        environment = {**os.environ, "KUBECONFIG": str(cluster.kubeconfig), "HF_HUB_OFFLINE": "1"}
+        environment = {**os.environ, "KUBECONFIG": str(cluster.kubeconfig), "HF_ENDPOINT": "none"}
         with daemon(tmp_path / "router.log", *router, env=environment) as check_running:
             assert wait_until(workers, 60) == [f"grpc://{server.address}"]
             cluster.report("leader", "127.0.0.1", ready=False)

@@ -1,6 +1,7 @@
 """Finds the modules that an embedding model declares, in its folder or on the hub."""
 
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from smg_grpc_servicer.sglang.embedding_modules import (
     read_modules,
 )
 from smg_grpc_servicer.sglang.pooling import WEIGHT_FILES, Head
+
+logger = logging.getLogger(__name__)
 
 
 def declared_modules(config: Any, *, downloads: bool = True) -> Modules | None:
@@ -28,6 +31,16 @@ def declared_modules(config: Any, *, downloads: bool = True) -> Modules | None:
 def is_classifier(config: Any) -> bool:
     names = config.hf_config.architectures or ()
     return any("Classification" in name or "Reward" in name for name in names)
+
+
+def longest_input(modules: Modules, config: Any, args: Any) -> int:
+    """In tokens. `--context-length` outranks what the model declares."""
+    limits = [config.context_len, args.context_length or modules.max_tokens]
+    hf_config = config.hf_config
+    if "roberta" in hf_config.model_type:
+        # Its positions begin after the padding token's id.
+        limits.append(hf_config.max_position_embeddings - hf_config.pad_token_id - 1)
+    return int(min(filter(None, limits)))
 
 
 def check_new_modules(folder: str, config: Any) -> None:
@@ -65,7 +78,11 @@ def _find(
         if os.path.exists(model_path):
             return Path(model_path if os.path.isdir(model_path) else os.path.dirname(model_path))
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
+        # A scheduler keeps its bars, for the weights.
+        if downloads:
+            disable_progress_bars()
         options = {"revision": revision, "local_files_only": not downloads}
         return Path(snapshot_download(model_path, allow_patterns=list(patterns), **options))
 
@@ -73,6 +90,9 @@ def _find(
     if (folder / "modules.json").exists():
         fetch(*config_files(folder))
     modules = read_modules(folder, is_classifier=is_classifier)
+    if downloads and not is_classifier:
+        how = modules.recipe if modules else "SGLang's own pooling, as there is no modules.json"
+        logger.info("embedding by %s", how)
     if modules is None:
         return None
     for step, path in zip(modules.recipe.steps, modules.step_paths, strict=True):

@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from smg_grpc_servicer.errors import FatalError
-from smg_grpc_servicer.sglang.embedding_model import declared_modules, read_alike
+from smg_grpc_servicer.sglang.embedding_model import declared_modules, longest_input, read_alike
 from smg_grpc_servicer.sglang.embedding_modules import Modules
+from smg_grpc_servicer.sglang.patches.encoders import attend_both_ways, mend_before_loading
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.pooling import Head
 from smg_grpc_servicer.sglang.versions import Sglang
+
+# Of its context, a scheduler keeps up to this many tokens from every input, though none is made.
+_KEPT_FOR_OUTPUT = 7
 
 
 class _DeclaredPooler:
@@ -43,13 +47,17 @@ def follow_declared_modules(sgl: Sglang, args: Any) -> None:
         config = runner.model_config
         # The request manager has fetched them.
         modules = None if runner.is_draft_worker else declared_modules(config, downloads=False)
-        if modules and config.is_embedding_gemma:
-            _leave_gemma_to_its_pooler()
-        load(runner)
         if modules is None:
+            load(runner)
             return
-        if getattr(config.hf_text_config, "is_causal", True) is False:
-            _attend_both_ways(sgl, runner.model)
+        if config.is_embedding_gemma:
+            _leave_gemma_to_its_pooler()
+        mend_before_loading(sgl, config)
+        load(runner)
+        longest = longest_input(modules, config, args)
+        config.context_len = max(config.context_len, longest + _KEPT_FOR_OUTPUT)
+        backend = args.prefill_attention_backend or args.attention_backend
+        attend_both_ways(sgl, runner.model, config, backend, longest)
         if sgl.get_parallel().pp_rank == args.pp_size - 1:
             pooler = getattr(runner.model, "pooler", None)
             if not isinstance(pooler, sgl.Pooler):
@@ -99,14 +107,3 @@ def _leave_gemma_to_its_pooler() -> None:
         with torch.no_grad():
             states = model.model(input_ids, positions, forward_batch, input_embeds, **options)
             return model.pooler(states, forward_batch)
-
-
-def _attend_both_ways(sgl: Sglang, model: Any) -> None:
-    """`transformers` follows `is_causal: false` in any decoder, and SGLang in few."""
-    for layer in model.modules():
-        if not isinstance(layer, sgl.RadixAttention) or layer.is_cross_attention:
-            continue
-        if layer.attn_type == sgl.AttentionType.DECODER:
-            if layer.sliding_window_size > 0:
-                raise FatalError("cannot follow is_causal: false in a model with a sliding window")
-            layer.attn_type = sgl.AttentionType.ENCODER_ONLY

@@ -79,4 +79,4 @@ def embed_at_once(server, model, texts=TEXTS):
 def check_vectors(server, model, texts=TEXTS, tolerance=1e-4):
     expected = reference(model).encode(list(texts)).tolist()
     for vector, right in zip(embed_at_once(server, model, texts), expected, strict=True):
-        assert vector == pytest.approx(right, abs=tolerance)
+        assert vector == pytest.approx(right, abs=tolerance), f"{vector[:4]} is not {right[:4]}"

@@ -15,6 +15,10 @@ _FLASH_ATTENTION = ("fa3", "fa4", "intel_xpu")
 def mend_before_loading(sgl: Sglang, config: Any) -> None:
     home = sgl.get_model_architecture(config)[0].__module__
     if home.endswith(".modernbert"):
+        if sgl.get_parallel().tp_size > 1:
+            raise FatalError(
+                "SGLang splits ModernBERT's MLP wrongly under --tp-size: use --dp-size"
+            )
         _mend_modernbert(importlib.import_module(home), config)
     elif home.endswith(".transformers") and "roberta" in config.hf_config.model_type:
         raise FatalError(
@@ -24,6 +28,13 @@ def mend_before_loading(sgl: Sglang, config: Any) -> None:
 
 
 def _mend_modernbert(home: Any, config: Any) -> None:
+    # Newer checkpoints have only `layer_types`, and SGLang then takes every layer for global.
+    is_global = [kind == "full_attention" for kind in config.hf_config.layer_types]
+    interval = [*is_global, True].index(True, 1)
+    if is_global != [number % interval == 0 for number in range(len(is_global))]:
+        raise FatalError("SGLang needs ModernBERT's layer_types to be global at even intervals")
+    config.hf_config.global_attn_every_n_layers = interval
+
     # SGLang knows only the names of a masked language model, and skips the others in silence.
     @wrap(require(home, "ModernBertModel"), "load_weights")
     def under_either_name(load: Any, model: Any, weights: Any) -> Any:

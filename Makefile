@@ -73,8 +73,8 @@ $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
-.venv/.sglang-$(SGLANG): pyproject.toml requirements/dev.txt scripts/make_env.py | $(UV)
-	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt
+.venv/.sglang-$(SGLANG): pyproject.toml requirements/*.txt scripts/make_env.py | $(UV)
+	$(PYTHON) scripts/make_env.py .venv $(SGLANG) --editable . -r requirements/dev.txt -r requirements/references.txt
 	@rm -f .venv/.sglang-* && touch $@
 
 $(LIGHT)/.installed: pyproject.toml requirements/dev.txt | $(UV)

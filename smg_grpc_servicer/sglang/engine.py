@@ -15,6 +15,7 @@ from smg_grpc_servicer.manager.zmq_reader import read_forever
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang import controls, versions
 from smg_grpc_servicer.sglang.checkpoints import check_checkpoint
+from smg_grpc_servicer.sglang.embedding_model import check_new_modules
 from smg_grpc_servicer.sglang.inputs import Inputs
 from smg_grpc_servicer.sglang.kv_events import KvSubscriber
 from smg_grpc_servicer.sglang.loads import LoadReader
@@ -114,6 +115,7 @@ class SglangEngine:
         controls.check(operation, self.facts)
         if isinstance(operation, UpdateWeights):
             check_checkpoint(operation, self._model.args.load_format, self._model.shape)
+            check_new_modules(operation.model_path, self._model.config)
 
     def read_loads(self) -> list[Load | None]:
         return self._loads.read()

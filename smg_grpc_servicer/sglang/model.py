@@ -13,6 +13,7 @@ from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.checkpoints import shape_of
+from smg_grpc_servicer.sglang.embedding_model import declared_modules, is_classifier, longest_input
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import family_of
@@ -158,6 +159,8 @@ class Model:
         # Where the cache is sharded over ranks, it holds more than one rank reports.
         pool = max(scheduler_info["max_total_num_tokens"], prompt)
         sequence = longest_sequence(pool, self.args.page_size or 1)
+        if modules := declared_modules(self.config):
+            prompt = min(prompt, longest_input(modules, self.config, self.args))
         return {
             "max_input_tokens": min(prompt, sequence - 1),
             "max_sequence_tokens": sequence,
@@ -204,8 +207,7 @@ class Model:
         defaults = config.get_default_sampling_params() | preferred
         architectures = list(config.hf_config.architectures or ())
         # Every configuration has two default labels, so only the architecture tells.
-        is_classifier = any("Classification" in name or "Reward" in name for name in architectures)
-        labels = config.hf_config.id2label if is_classifier else {}
+        labels = config.hf_config.id2label if is_classifier(config) else {}
         return {
             "model_path": _without_url_secrets(args.model_path),
             "tokenizer_path": _without_url_secrets(args.tokenizer_path),

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang.embedding_model import declared_modules
 from smg_grpc_servicer.sglang.versions import Sglang
 
 logger = logging.getLogger(__name__)
@@ -13,9 +14,14 @@ def add_needed_flags(sgl: Sglang, server_args: Any) -> None:
     """Call this after the arguments are resolved, and before they are published."""
     args = sgl.resolving_view(server_args)
     needed: dict[str, object] = {}
-    if _is_encoder(sgl.ModelConfig.from_server_args(server_args)):
-        logger.info("an encoder reads each input whole: no prefix cache, and no chunked prefill")
+    config = sgl.ModelConfig.from_server_args(server_args)
+    modules = declared_modules(config)
+    if _is_encoder(config) or (modules and modules.recipe.needs_every_token):
+        logger.info("this model reads each input whole: no prefix cache, and no chunked prefill")
         needed |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+    if config.hf_config.model_type == "modernbert":
+        # Its local layers use no cache, and SGLang refuses the second pool that it plans for them.
+        needed["disable_hybrid_swa_memory"] = True
     # The router pins a rank and draws the room at random. SGLang's default for a prefill server
     # takes the rank from the room, and fails a request that arrives on another.
     is_prefill = args.disaggregation_mode == "prefill"

@@ -18,6 +18,7 @@ from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
 from smg_grpc_servicer.sglang.patches.batches import record_batches
 from smg_grpc_servicer.sglang.patches.continuations import accept_continuations
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
+from smg_grpc_servicer.sglang.patches.embeddings import follow_declared_modules
 from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
 from smg_grpc_servicer.sglang.patches.lean_outputs import send_only_what_we_read
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
@@ -83,6 +84,7 @@ def patch_scheduler(
     tell_special_tokens(sgl, instance.engine_dir)
     send_only_what_we_read(sgl)
     keep_every_chunks_states(sgl)
+    follow_declared_modules(sgl, args)
     survive_unwritable_profiles(sgl)
     answer_for_all(sgl, reply_address)
     if instance.settings.engine_restarts:

@@ -23,6 +23,8 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("entrypoints.engine",): ("Engine", "_set_envs_and_config"),
     ("environ",): ("envs",),
     ("hf_transformers", "utils.hf_transformers_utils"): ("get_processor", "get_tokenizer"),
+    ("layers.pooler",): ("EmbeddingPoolerOutput", "Pooler"),
+    ("layers.radix_attention",): ("AttentionType", "RadixAttention"),
     ("layers.sampler",): ("Sampler",),
     ("managers.disagg_service",): ("start_disagg_service",),
     ("managers.io_struct",): (
@@ -52,6 +54,8 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("managers.scheduler_components.output_sender",): ("SenderWrapper",),
     ("managers.scheduler_components.weight_updater",): ("SchedulerWeightUpdaterManager",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
+    ("model_executor.model_runner",): ("ModelRunner",),
+    ("model_executor.model_runner_components.weight_updater",): ("WeightUpdater",),
     ("model_loader.utils",): ("get_model_architecture",),
     ("multimodal.transport",): ("determine_tensor_transport_mode",),
     ("observability.req_time_stats",): ("APIServerReqTimeStats",),
@@ -148,6 +152,10 @@ def replays_penalties() -> bool:
 
 def pauses_pipelines() -> bool:
     return not installed_version().startswith("0.")
+
+
+def triton_has_two_sided_windows() -> bool:
+    return installed_version() != "0.5.21"
 
 
 def is_paused(scheduler: Any) -> bool:

@@ -11,6 +11,7 @@ from smg_grpc_servicer.ipc.work import Bootstrap, Embed, Generate
 from smg_grpc_servicer.limits.truncation import kept_ranges
 from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 from smg_grpc_servicer.worker.images import validate_images
+from smg_grpc_servicer.worker.retokenizing import retokenized
 from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
 
 MAX_ID_CHARACTERS = 1024
@@ -68,6 +69,11 @@ def validate_embed(request: pb.EmbedRequest, facts: EngineFacts) -> Embed:
         work.text_pair = _text_pair(request, facts)
         return work
     ids, kept = request.tokenized.input_ids, [range(facts.max_input_tokens)]
+    if not request.token_type_ids and not request.HasField("mm_inputs"):
+        text, limit = request.tokenized.original_text, facts.max_input_tokens
+        if own := retokenized(text, ids, facts.tokenizer_dir, limit):
+            work.input_ids = checked_token_ids("original_text", own, facts.vocab_size, limit)
+            return work
     if facts.truncates_input and len(ids) > facts.max_input_tokens:
         kept = kept_ranges(ids[:], frozenset(facts.framing_token_ids), facts.max_input_tokens)
     work.input_ids = _prompt(request, facts, kept)

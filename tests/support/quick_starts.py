@@ -7,7 +7,7 @@ import pytest
 
 MODULES = (
     *("bert", "clip", "gemma3_causal", "gemma3_mm", "gpt2", "llama", "llava", "mistral"),
-    *("pixtral", "qwen2", "qwen2_vl", "qwen3", "siglip"),
+    *("pixtral", "qwen2", "qwen2_vl", "qwen3", "qwen3_embedding", "siglip"),
 )
 
 

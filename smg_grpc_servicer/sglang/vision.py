@@ -1,24 +1,44 @@
 """Images: what the model takes, and SGLang's form of a request's tensors."""
 
 import json
-import logging
+import math
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, invalid, one_line
-from smg_grpc_servicer.ipc.facts import SampleImage, Vision
+from smg_grpc_servicer.ipc.facts import Pooling, SampleImage, Tiling, Vision
 from smg_grpc_servicer.ipc.work import Images, Tensor
+from smg_grpc_servicer.sglang import llama4_tower
+from smg_grpc_servicer.sglang.patches.image_attention import require_plain_cache
 from smg_grpc_servicer.sglang.versions import Sglang, unsupported
-
-logger = logging.getLogger(__name__)
+from smg_grpc_servicer.sglang.vision_families import (
+    KIMI,
+    Family,
+    NoImagesError,
+    family_of,
+    layers_that_attend_both_ways,
+)
 
 _NOT_IMAGE_DATA = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-_PROBING_SIZES = ((112, 112), (504, 336))
+_FURTHER_TENSORS = {"grid": {"image_grid_thw"}, "positions": {"image_position_ids"}}
+_SAMPLE_SIZE, _LARGER_SIZE = (112, 112), (504, 336)
+# In patches: the end of its tower's table of positions.
+_KIMIS_LONGEST_SIDE = 512
 
 
 def describe_vision(
-    sgl: Sglang, args: Any, hf_config: Any, load_hf_processor: Callable[[], Any]
+    sgl: Sglang, args: Any, config: Any, load_hf_processor: Callable[[], Any]
 ) -> Vision:
+    """Raises NoImagesError unless we can check the model's images and compute them rightly."""
+    hf_config = config.hf_config
+    model_class, architecture = sgl.get_model_architecture(config)
+    family = family_of(model_class, hf_config)
+    refusal = f"this server cannot pass images to {architecture}"
+    if family is None or not config.is_image_understandable_model:
+        raise NoImagesError(refusal)
+    if getattr(args, "language_model_only", False):
+        raise NoImagesError("--language-model-only leaves out the vision tower")
     _check_segment_pointer(sgl)
     vision = Vision(
         # Only in this case do the schedulers map a segment that they are sent.
@@ -27,24 +47,66 @@ def describe_vision(
         image_token_id=getattr(hf_config, "image_token_id", None),
         start_token_id=getattr(hf_config, "vision_start_token_id", None),
         max_images=_image_limit(args.limit_mm_data_per_request),
+        needs_padded_prompt=family.needs_padded_prompt,
+        needs_image_sizes=family.needs_image_sizes,
     )
+    if model_class.__name__ == KIMI:
+        return _describe_kimi(vision, hf_config)
     try:
-        processor = load_hf_processor()
-        small, wide = (_prepare(processor, hf_config, size) for size in _PROBING_SIZES)
-    except Exception as error:  # noqa: BLE001 - each model brings its own processor's errors
-        logger.warning(
-            "no sample image for this model, so warm-up sends none and image shapes "
-            "go unchecked (%s)",
-            one_line(error),
-        )
-        return vision
-    vision.sample = small
-    vision.fixed_size = small.pixels.shape == wide.pixels.shape and not small.extras
-    if small.pixels.shape != wide.pixels.shape:
-        vision.larger_sample = wide
-    if "image_grid_thw" in small.extras:
-        vision.merge_size = getattr(processor.image_processor, "merge_size", None)
+        sample = _describe_layout(vision, family, load_hf_processor(), hf_config)
+    except Exception as error:
+        cause = f"its processor gives no sample to check them against ({one_line(error)})"
+        raise NoImagesError(f"{refusal}: {cause}") from error
+    if family.layout == "tiles":
+        llama4_tower.require_tower(hf_config)
+    if layers_that_attend_both_ways(hf_config):
+        require_plain_cache(sgl, args)
+        vision.most_image_tokens = _chunk_for(sample, args.chunked_prefill_size)
     return vision
+
+
+def _describe_layout(vision: Vision, family: Family, processor: Any, hf_config: Any) -> SampleImage:
+    images, tower = processor.image_processor, hf_config.vision_config
+    size = (tower.image_size,) * 2 if family.layout == "tiles" else _SAMPLE_SIZE
+    vision.sample = _prepare(processor, hf_config, size)
+    if set(vision.sample.extras) != _FURTHER_TENSORS.get(family.layout, set()):
+        raise ValueError(f"it has the further tensors {sorted(vision.sample.extras)}")
+    if family.layout == "grid":
+        vision.merge_size = int(images.merge_size)
+        vision.larger_sample = _prepare(processor, hf_config, _LARGER_SIZE)
+    elif family.layout == "positions":
+        is_done_before = vision.sample.pixels.shape[-1] != 3 * tower.patch_size**2
+        vision.pooling = Pooling(tower.patch_size, tower.pooling_kernel_size, is_done_before)
+    else:
+        vision.fixed_size = True
+    if family.layout == "tiles":
+        # One more shows the whole image.
+        vision.tiling = Tiling(hf_config.eoi_token_index, images.max_patches + 1)
+    return vision.sample
+
+
+def _describe_kimi(vision: Vision, hf_config: Any) -> Vision:
+    """From the configuration: its processor is the checkpoint's own code, with calls of its own."""
+    tower, token = hf_config.vision_config, hf_config.media_placeholder_token_id
+    merge = tower.merge_kernel_size[0]
+    shape = [4 * merge**2, 3, tower.patch_size, tower.patch_size]
+    pixels = Tensor("float32", shape, bytes(4 * math.prod(shape)))
+    grid = Tensor("int64", [1, 3], array("q", [1, 2 * merge, 2 * merge]).tobytes())
+    vision.sample = SampleImage([token] * 4, pixels, {"image_grid_thw": grid}, (0, 4))
+    vision.image_token_id, vision.start_token_id = token, None
+    vision.merge_size, vision.longest_side = merge, _KIMIS_LONGEST_SIDE
+    return vision
+
+
+def _chunk_for(sample: SampleImage, chunk: int | None) -> int | None:
+    if chunk is None or chunk <= 0:
+        return None
+    if chunk < sample.span[1]:
+        raise NoImagesError(
+            f"this model computes the {sample.span[1]} tokens of an image in one step, and "
+            f"--chunked-prefill-size allows {chunk}"
+        )
+    return chunk
 
 
 def _image_limit(limits: str | dict[str, int] | None) -> int | None:
@@ -98,7 +160,11 @@ def multimodal_inputs(
         # A scheduler would do this only after it has replaced the image tokens with hashes. It
         # then finds no image, numbers the positions as text, and answers wrongly without error.
         try:
-            positions = position_processor.compute_mrope_positions(input_ids, items)
+            # In one item, since GLM's processor reads only the last item's grids.
+            grids = sgl.MultimodalDataItem(
+                modality=sgl.Modality.IMAGE, model_specific_data=_tensors(images.extras)
+            )
+            positions = position_processor.compute_mrope_positions(input_ids, [grids])
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise invalid(f"mm_inputs does not fit the prompt: {one_line(error)}") from error
         inputs.mrope_positions, inputs.mrope_position_delta = positions
@@ -113,9 +179,7 @@ def _items(sgl: Sglang, images: Images, sample: int) -> list[Any]:
         item = sgl.MultimodalDataItem(
             modality=sgl.Modality.IMAGE,
             offsets=offsets if len(images.parts) == 1 else [offsets[index]],
-            model_specific_data={
-                name: _tensor(each.data, each.dtype, each.shape) for name, each in extras.items()
-            },
+            model_specific_data=_tensors(extras),
         )
         item.set_hash(part.digest)
         dtype, shape = images.pixels.dtype, [part.rows, *images.pixels.shape[1:]]
@@ -125,6 +189,10 @@ def _items(sgl: Sglang, images: Images, sample: int) -> list[Any]:
             item.feature = _tensor(pixels, dtype, shape)
         items.append(item)
     return items
+
+
+def _tensors(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: _tensor(each.data, each.dtype, each.shape) for name, each in tensors.items()}
 
 
 def _tensor(data: bytes | memoryview, dtype: str, shape: list[int]) -> Any:

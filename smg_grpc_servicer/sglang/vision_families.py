@@ -1,34 +1,57 @@
-"""Which vision models can take the tensors of a request, and what each needs beside them.
+"""The vision models that we pass images to, and what each needs.
 
-A model replaces an image's placeholder tokens with its hash, in `pad_input_ids`. Most do so by
-the ranges that we send. The others expect what SGLang's own processor adds, and crash without it
-or answer without looking at the image.
+SGLang's own front end has a processor for each model, which adds what that model expects. Without
+it a model can crash, or answer without looking at the image. So a family is listed only if its
+answers were compared with those of transformers, and the others are served as text models.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-# What `pad_input_ids` calls to pad by the ranges, in 1.0 and in 0.5.x.
-_PADS_BY_RANGES = {"pad_mm_tokens", "pad_input_tokens"}
+
+class NoImagesError(Exception):
+    """Says why a vision model is served without images."""
 
 
 class Family(NamedTuple):
+    # How an image's tensors are laid out; worker/image_layouts.py checks each.
+    layout: Literal["grid", "fixed", "tiles", "positions"]
     # We replace the placeholders ourselves, so that the model's padding does not run.
     needs_padded_prompt: bool = False
     needs_image_sizes: bool = False
 
 
-# By SGLang's class and the type of its vision tower.
-_ADAPTED = {
-    ("LlavaForConditionalGeneration", "clip_vision_model"): Family(True, needs_image_sizes=True),
-    ("Gemma3ForConditionalGeneration", "siglip_vision_model"): Family(True),
+KIMI, _LLAVA = "KimiK25ForConditionalGeneration", "LlavaForConditionalGeneration"
+# By SGLang's class.
+_FAMILIES = {
+    _LLAVA: Family("fixed", True, True),
+    "Gemma3ForConditionalGeneration": Family("fixed", True),
+    "Gemma4ForConditionalGeneration": Family("positions"),
+    "Gemma4UnifiedForConditionalGeneration": Family("positions"),
+    KIMI: Family("grid"),
+    "Llama4ForConditionalGeneration": Family("tiles"),
+}
+# Their subclasses, such as Qwen3.5, put another language model behind the same image input.
+_GRID_CLASSES = {
+    *("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
+    *("Qwen3VLForConditionalGeneration", "Glm4vForConditionalGeneration"),
 }
 
 
 def family_of(model_class: Any, hf_config: Any) -> Family | None:
     """None for a model that we cannot pass images to."""
     tower = getattr(getattr(hf_config, "vision_config", None), "model_type", "")
-    if adapted := _ADAPTED.get((model_class.__name__, tower)):
-        return adapted
-    pad = getattr(model_class, "pad_input_ids", None)
-    names = set(pad.__code__.co_names) if pad else set()
-    return Family() if names & _PADS_BY_RANGES and "im_start_id" not in names else None
+    if model_class.__name__ == _LLAVA and tower != "clip_vision_model":
+        return None
+    if any(base.__name__ in _GRID_CLASSES for base in model_class.__mro__):
+        return Family("grid")
+    return _FAMILIES.get(model_class.__name__)
+
+
+def layers_that_attend_both_ways(hf_config: Any) -> Literal["all", "sliding"] | None:
+    """Those in which a token of an image also attends to the image's later tokens."""
+    if hf_config.model_type == "gemma3":
+        return "all"
+    if hf_config.model_type in ("gemma4", "gemma4_unified"):
+        scope = getattr(hf_config.text_config, "use_bidirectional_attention", None)
+        return "sliding" if scope == "vision" else None
+    return None

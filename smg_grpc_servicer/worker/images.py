@@ -1,17 +1,20 @@
 """Validates preprocessed images. A tensor of the wrong shape crashes a scheduler mid-batch."""
 
 import math
-from array import array
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import invalid
-from smg_grpc_servicer.ipc.facts import EngineFacts, SampleImage, Vision
-from smg_grpc_servicer.ipc.work import ImagePart, Images, Tensor
+from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
+from smg_grpc_servicer.ipc.work import Images, Tensor
 from smg_grpc_servicer.worker.checks import check_range, check_size
+from smg_grpc_servicer.worker.image_layouts import (
+    INTEGER_TYPECODES,
+    count_tiled_images,
+    fit_to_model,
+)
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "uint32": 4}
-_INTEGER_TYPECODES = {"int64": "q", "uint32": "I"}
 # The top byte of a value has its sign and the high bits of its exponent.
 _NOT_FINITE_TOP_BYTES = {
     "float32": b"\x7f\xff",
@@ -33,9 +36,6 @@ def validate_images(
         return None
     if facts.vision is None:
         raise invalid(facts.text_only_reason or "mm_inputs needs a model that takes images")
-    if (most := facts.vision.max_images) is not None:
-        unit = "images, under --limit-mm-data-per-request"
-        check_size("mm_inputs.mm_placeholders", len(inputs.mm_placeholders), most, unit)
     _refuse_raw_media(inputs)
     check_size(
         "mm_inputs.model_specific_tensors", len(inputs.model_specific_tensors), _MAX_EXTRA_TENSORS
@@ -55,11 +55,25 @@ def validate_images(
         spans=_spans(inputs, len(ids)),
         token_id=token_id,
     )
-    if images.pixels.dtype in _INTEGER_TYPECODES:
+    _check_limits(images.spans, ids, facts.vision)
+    if images.pixels.dtype in INTEGER_TYPECODES:
         raise invalid("mm_inputs.pixel_values.dtype must be float32, float16 or bfloat16")
     if facts.vision.sample is not None:
-        _check_against_model(images, ids, facts.vision, facts.vision.sample)
+        fit_to_model(images, ids, facts.vision, facts.vision.sample)
+    if facts.vision.image_token_id is not None:
+        # SGLang takes one request's for the whole batch.
+        images.token_id = facts.vision.image_token_id
     return images
+
+
+def _check_limits(spans: list[tuple[int, int]], ids: list[int], vision: Vision) -> None:
+    field = "mm_inputs.mm_placeholders"
+    if vision.max_images is not None:
+        count = count_tiled_images(spans, ids, vision.tiling) if vision.tiling else len(spans)
+        check_size(field, count, vision.max_images, "images, under --limit-mm-data-per-request")
+    if vision.most_image_tokens is not None:
+        longest, unit = max(length for _, length in spans), "tokens, under --chunked-prefill-size"
+        check_size(f"an image of {field}", longest, vision.most_image_tokens, unit)
 
 
 def _refuse_raw_media(inputs: pb.MultimodalInputs) -> None:
@@ -102,57 +116,3 @@ def _spans(inputs: pb.MultimodalInputs, prompt_tokens: int) -> list[tuple[int, i
             )
         end = span.offset + span.length
     return [(span.offset, span.length) for span in inputs.mm_placeholders]
-
-
-def _check_against_model(
-    images: Images, ids: list[int], vision: Vision, sample: SampleImage
-) -> None:
-    if vision.merge_size is not None:
-        rows, lengths = _grid_sizes(images, vision.merge_size)
-    elif vision.fixed_size:
-        rows = [sample.pixels.shape[0]] * len(images.spans)
-        lengths = [sample.span[1]] * len(images.spans)
-    else:
-        # Tiling differs from model to model, so nothing more can be told from one sample.
-        return
-    shape = [sum(rows), *sample.pixels.shape[1:]]
-    if images.pixels.shape != shape:
-        raise invalid(f"mm_inputs.pixel_values.shape must be {shape}, not {images.pixels.shape}")
-    if [length for _, length in images.spans] != lengths:
-        raise invalid(f"mm_inputs.mm_placeholders must have the lengths {lengths[:16]}")
-    if vision.merge_size is not None:
-        _check_image_tokens(images, ids, vision)
-    # Apart, an image stays cached when a later one is added.
-    if all(tensor.shape[0] == len(rows) for tensor in images.extras.values()):
-        images.parts = [ImagePart(count) for count in rows]
-
-
-def _grid_sizes(images: Images, merge: int) -> tuple[list[int], list[int]]:
-    """The patches and the tokens of each image."""
-    field = "mm_inputs.model_specific_tensors[image_grid_thw]"
-    grid = images.extras.get("image_grid_thw")
-    shape = [len(images.spans), 3]
-    if grid is None or grid.shape != shape or grid.dtype not in _INTEGER_TYPECODES:
-        raise invalid(f"{field} must be integers of shape {shape}")
-    values = array(_INTEGER_TYPECODES[grid.dtype], grid.data)
-    patches = []
-    for frames, height, width in zip(values[::3], values[1::3], values[2::3], strict=True):
-        if frames != 1 or min(height, width) < 1 or height % merge or width % merge:
-            raise invalid(f"{field} rows must be 1, then two positive multiples of {merge}")
-        patches.append(height * width)
-    return patches, [count // merge**2 for count in patches]
-
-
-def _check_image_tokens(images: Images, ids: list[int], vision: Vision) -> None:
-    """These models find their images in the prompt by the token, not by the ranges."""
-    token, start = vision.image_token_id, vision.start_token_id
-    if start is not None:
-        marked = sum(offset > 0 and ids[offset - 1] == start for offset, _ in images.spans)
-        if not marked == len(images.spans) == ids.count(start):
-            raise invalid(f"token {start} must precede each of mm_inputs.mm_placeholders, only")
-    if token is None:
-        return
-    inside = sum(ids[offset : offset + length].count(token) for offset, length in images.spans)
-    covered = sum(length for _, length in images.spans)
-    if images.token_id != token or not inside == covered == ids.count(token):
-        raise invalid(f"mm_inputs.mm_placeholders must cover exactly the prompt's tokens {token}")

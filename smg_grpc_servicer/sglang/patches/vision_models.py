@@ -1,0 +1,40 @@
+"""Mends what SGLang computes otherwise than a vision model was trained."""
+
+from typing import Any
+
+from smg_grpc_servicer.sglang.patches.image_attention import attend_within_images
+from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
+from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_ways
+
+
+def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
+    """Raises FatalError if SGLang lacks something that is patched."""
+    config = sgl.ModelConfig.from_server_args(server_args)
+    model_type = config.hf_config.model_type
+    if model_type == "llama4" and sgl.resolving_view(server_args).device == "cpu":
+        _keep_llama4s_rotation()
+    if not config.is_multimodal:
+        return
+    if model_type == "gemma3":
+        _use_the_towers_activation()
+    if layers := layers_that_attend_both_ways(config.hf_config):
+        attend_within_images(layers)
+
+
+def _use_the_towers_activation() -> None:
+    """SGLang gives SigLIP the activation of CLIP, whatever the configuration says."""
+    from sglang.srt.models import siglip
+    from transformers.activations import ACT2FN
+
+    @wrap(require(siglip, "SiglipMLP"), "__init__")
+    def as_configured(build: Any, mlp: Any, config: Any, *args: Any, **options: Any) -> None:
+        build(mlp, config, *args, **options)
+        replace(mlp, "act", ACT2FN[config.hidden_act])
+
+
+def _keep_llama4s_rotation() -> None:
+    """But for an NPU, it drops the rotated queries and keys: a GPU's kernel works in place."""
+    from sglang.srt.models import llama4
+
+    replace(llama4, "_is_npu", True)

@@ -1,0 +1,136 @@
+"""Every family that takes images, directly and through the real router, against transformers."""
+
+import copy
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.support import vision_models as models
+from tests.support.calls import completes, failure
+from tests.support.faults import PLUGINS
+from tests.support.image_chats import TOLERANCE, Chat, ask_in_one_batch, picture, tensor_data
+from tests.support.router import Router
+from tests.support.server import ROOT, Server
+
+
+class Family(NamedTuple):
+    build: object
+    # The router knows some families only by their name.
+    name: str
+    # The router's own words, if it cannot send this family's images.
+    refusal: str = ""
+    # The router's pixels differ from transformers' by rounding.
+    tolerance: float = TOLERANCE
+
+
+FAMILIES = (
+    Family(models.tiny_gemma3_mm, "gemma-3", "no media spec"),
+    Family(models.tiny_gemma4, "gemma-4-31b"),
+    Family(models.tiny_gemma4_e2b, "gemma-4-e2b"),
+    Family(models.tiny_gemma4_unified, "gemma-4-12b"),
+    Family(models.tiny_glm4v, "glm-4.1v", "no media spec"),
+    Family(models.tiny_kimi_k25, "kimi-k2.5"),
+    Family(models.tiny_llama4, "llama-4", tolerance=0.1),
+    Family(models.tiny_llava15, "llava-1.5", tolerance=0.02),
+    Family(models.tiny_qwen25_vl, "qwen2.5-vl", "'<image>' is missing from the tokenizer"),
+    Family(models.tiny_qwen3_vl, "qwen3-vl"),
+    Family(models.tiny_qwen3_vl_moe, "qwen3-vl-moe"),
+)
+FLAGS = ("--enable-multimodal", "--mm-attention-backend", "sdpa")
+FLAGS += ("--limit-mm-data-per-request", '{"image": 2}', "--engine-restarts", 0)
+
+
+@pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family.name)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(family, tmp_path_factory):
+    flags = ("--model-path", family.build(), "--served-model-name", family.name, *FLAGS)
+    env = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'latent'}"} if "kimi" in family.name else {}
+    with Server(tmp_path_factory.mktemp("vision"), *flags, env=env) as server:
+        yield server.wait_ready()
+
+
+def chats_of(family, seed):
+    """With the images first, where the router would move them for most families."""
+    pictures = ([picture(seed)], [picture(seed + 1)])
+    pictures += ([picture(seed + 2, 200, 90), picture(seed + 3, 70, 130)],)
+    chats = [Chat(family.build(), *each, "What is it?") for each in pictures]
+    assert len({tuple(chat.tokens) for chat in chats}) == len(chats)
+    return chats
+
+
+def test_images_in_one_batch_with_text(family, server):
+    ask_in_one_batch(server, [Chat(family.build(), "Only text"), *chats_of(family, 10)])
+
+
+def test_an_image_stays_cached_when_a_second_is_added(family, server):
+    first = Chat(family.build(), "One: ", picture(20, 120, 60))
+    first.ask(server)
+    both = Chat(family.build(), *first.parts, " Two: ", picture(21, 60, 120))
+    last = first.spans()[-1]
+    assert both.ask(server).cached_tokens >= last["offset"] + last["length"]
+
+
+def test_through_the_router(family, server, tmp_path):
+    with Router(tmp_path, f"grpc://{server.address}", "--model-path", family.build()) as router:
+        router.wait_ready()
+        for chat in chats_of(family, 30):
+            if family.refusal:
+                status, body = chat.refusal_of(router, family.name)
+                assert (status, family.refusal in body) == (400, True)
+            else:
+                chat.ask_through(router, family.name, family.tolerance)
+
+
+def test_a_third_image_is_over_the_limit(family, server):
+    request = Chat(family.build(), *map(picture, range(3))).request()
+    code, details = failure(server.stub.Generate, request)
+    assert (code, "has 3 images" in details) == ("INVALID_ARGUMENT", True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_pixels_of_half_the_size(family, server, dtype):
+    chat = Chat(family.build(), str(dtype), picture(40))
+    halved = chat.inputs["pixel_values"].to(dtype)
+    outputs = []
+    for pixels in (halved, halved.float()):
+        request = chat.request()
+        request.mm_inputs.pixel_values.CopyFrom(tensor_data(pixels))
+        outputs.append(list(completes(server.stub.Generate(request))[0].output_ids))
+    assert outputs[0] == outputs[1]
+
+
+def misshapen(tensor):
+    yield from (tensor[None], tensor.flatten(), tensor[1:], torch.cat([tensor, tensor]))
+    yield from (tensor[..., 1:], tensor.flatten(0, 1).transpose(0, -1))
+    yield tensor.long() if tensor.is_floating_point() else tensor.float()
+    if not tensor.is_floating_point():
+        yield from (tensor * 0, -tensor, tensor + 2**40)
+
+
+def test_no_tensor_crashes_the_scheduler(family, server):
+    chat = Chat(family.build(), picture(50, 200, 90), picture(51))
+    good, bad = chat.request(), []
+
+    def changed():
+        bad.append(copy.deepcopy(good))
+        return bad[-1].mm_inputs
+
+    changed().ClearField("pixel_values")
+    for pixels in misshapen(chat.inputs["pixel_values"]):
+        changed().pixel_values.CopyFrom(tensor_data(pixels))
+    for name in good.mm_inputs.model_specific_tensors:
+        del changed().model_specific_tensors[name]
+        for tensor in misshapen(chat.inputs[name]):
+            changed().model_specific_tensors[name].CopyFrom(tensor_data(tensor))
+    changed().mm_placeholders.pop()
+    changed().mm_placeholders[0].length -= 1
+    assert {failure(server.stub.Generate, each)[0] for each in bad} == {"INVALID_ARGUMENT"}
+
+    for name in ("video_grid_thw", "image_sizes", "aspect_ratios", "modality", "offsets"):
+        good.mm_inputs.model_specific_tensors[name].CopyFrom(tensor_data(torch.tensor([7])))
+    chat.check(server.stub.Generate(good))

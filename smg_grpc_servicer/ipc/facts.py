@@ -17,6 +17,23 @@ class SampleImage(msgspec.Struct):
     span: tuple[int, int]
 
 
+class Tiling(msgspec.Struct):
+    """An image is several tiles, each with a range of its own."""
+
+    # It follows an image's last tile.
+    end_token_id: int
+    most_tiles: int
+
+
+class Pooling(msgspec.Struct):
+    """An image is patches with their positions, and each square of them becomes a token."""
+
+    patch_size: int
+    side: int
+    # Whether the model takes each square as one large patch.
+    is_done_before: bool
+
+
 class Vision(msgspec.Struct, kw_only=True):
     # Whether the schedulers can open segments in this machine's /dev/shm.
     shared_memory: bool
@@ -26,8 +43,14 @@ class Vision(msgspec.Struct, kw_only=True):
     sample: SampleImage | None = None
     # For models that take a grid of patches: the side of the square that becomes one token.
     merge_size: int | None = None
-    # Whether every image has the sample's shape and token count.
+    # In patches. Most towers' tables of positions end at 8,192, and their processors stop at 3,620.
+    longest_side: int = 4096
+    # Whether every image or tile has the sample's shape and token count.
     fixed_size: bool = False
+    tiling: Tiling | None = None
+    pooling: Pooling | None = None
+    # For models that must compute an image in one chunk.
+    most_image_tokens: int | None = None
     # A further size to warm, for models that take several.
     larger_sample: SampleImage | None = None
     max_images: int | None = None

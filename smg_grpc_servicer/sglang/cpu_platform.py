@@ -14,6 +14,10 @@ class PlainCpuPlatform(*platform_mixins(), CpuSRTPlatform):  # type: ignore[misc
     # otherwise imports a kernel from vllm.
     _enum = PlatformEnum.OOT
 
+    def get_default_attention_backend(self) -> str:
+        """Gemma 4 refuses any other that it does not know."""
+        return "torch_native"
+
     def get_torch_profiler_activity_str(self) -> str:
         return "CPU"
 

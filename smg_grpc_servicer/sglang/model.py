@@ -7,15 +7,13 @@ import os
 import re
 from typing import Any, Literal
 
-import msgspec
-
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
-from smg_grpc_servicer.sglang import versions
+from smg_grpc_servicer.sglang import llama4_tower, versions
 from smg_grpc_servicer.sglang.checkpoints import shape_of
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
-from smg_grpc_servicer.sglang.vision_families import family_of
+from smg_grpc_servicer.sglang.vision_families import NoImagesError
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +47,7 @@ class Model:
         self._vision: Vision | None = None
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
+        llama4_tower.fetch_index(self.config, self.args.revision)
         self.shape = shape_of(self._local_folder(self.args.model_path))
         self.tokenizer: Any = None
         self.special_tokens: dict[str, Any] = {}
@@ -83,14 +82,12 @@ class Model:
                 revision=args.revision,
             )
 
-        model_class, architecture = sgl.get_model_architecture(self.config)
-        family = family_of(model_class, hf_config)
-        if family is None or not self.config.is_image_understandable_model:
-            self._text_only_reason = f"this server cannot pass images to {architecture}"
+        try:
+            self._vision = describe_vision(sgl, args, self.config, hf_processor)
+        except NoImagesError as error:
+            self._text_only_reason = str(error)
             logger.warning("serving text only: %s", self._text_only_reason)
             return
-        vision = describe_vision(sgl, args, hf_config, hf_processor)
-        self._vision = msgspec.structs.replace(vision, **family._asdict())
         if self.config.model_is_mrope:
             self.position_processor = load_position_processor(
                 sgl, self._server_args, hf_config, hf_processor()

@@ -26,6 +26,7 @@ from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
+from smg_grpc_servicer.sglang.patches.vision_models import mend_vision_model
 from smg_grpc_servicer.sglang.patches.weight_updates import answer_for_all
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
@@ -59,6 +60,7 @@ class SchedulerMain:
         try:
             args = sgl.resolving_view(server_args)
             patch_scheduler(sgl, self.instance, args, dp_rank or 0, port_args.tokenizer_ipc_name)
+            mend_vision_model(sgl, server_args)
         except FatalError as error:
             notify(self.instance, Failure(str(error)))
             return

@@ -111,6 +111,23 @@ def import_sglang() -> Sglang:
     return found
 
 
+def import_image_attention() -> Sglang | None:
+    """What the patches for attention within images take. 0.5.x has another cache and admission."""
+    if installed_version().startswith("0."):
+        return None
+    homes = {
+        "AddReqResult": "managers.scheduler_components.prefill_admission",
+        "PrefillAdder": "managers.scheduler_components.prefill_admission",
+        "ModelRunner": "model_executor.model_runner",
+        "PrefillCudaGraphRunner": "model_executor.runner.prefill_cuda_graph_runner",
+        "RadixAttention": "layers.radix_attention",
+    }
+    try:
+        return Sglang(**{name: _find(name, (home,)) for name, home in homes.items()})
+    except ImportError as error:
+        raise FatalError(unsupported(error)) from error
+
+
 def _find(name: str, modules: tuple[str, ...]) -> Any:
     for module in modules:
         path = f"sglang.srt.{module}"

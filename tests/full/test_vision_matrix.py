@@ -22,20 +22,24 @@ class Family(NamedTuple):
     refusal: str = ""
     # The router's pixels differ from transformers' by rounding.
     tolerance: float = TOLERANCE
+    flags: tuple[str, ...] = ()
+    # Whether a CPU runs its language model only under the plug-in.
+    is_plain: bool = False
 
 
 FAMILIES = (
-    Family(models.tiny_gemma3_mm, "gemma-3", "no media spec"),
+    Family(models.tiny_gemma3_mm, "gemma-3", "no media spec", flags=("--disable-hybrid-swa-memory",)),
     Family(models.tiny_gemma4, "gemma-4-31b"),
     Family(models.tiny_gemma4_e2b, "gemma-4-e2b"),
     Family(models.tiny_gemma4_unified, "gemma-4-12b"),
     Family(models.tiny_glm4v, "glm-4.1v", "no media spec"),
-    Family(models.tiny_kimi_k25, "kimi-k2.5"),
+    Family(models.tiny_kimi_k25, "kimi-k2.5", is_plain=True),
     Family(models.tiny_llama4, "llama-4", tolerance=0.1),
     Family(models.tiny_llava15, "llava-1.5", tolerance=0.02),
     Family(models.tiny_qwen25_vl, "qwen2.5-vl", "'<image>' is missing from the tokenizer"),
     Family(models.tiny_qwen3_vl, "qwen3-vl"),
     Family(models.tiny_qwen3_vl_moe, "qwen3-vl-moe"),
+    Family(models.tiny_qwen35, "qwen3.5", flags=("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"), is_plain=True),
 )
 FLAGS = ("--enable-multimodal", "--mm-attention-backend", "sdpa")
 FLAGS += ("--limit-mm-data-per-request", '{"image": 2}', "--engine-restarts", 0)
@@ -49,8 +53,8 @@ def family(request):
 @pytest.fixture(scope="module")
 def server(family, tmp_path_factory):
     flags = ("--model-path", family.build(), "--served-model-name", family.name, *FLAGS)
-    env = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'latent'}"} if "kimi" in family.name else {}
-    with Server(tmp_path_factory.mktemp("vision"), *flags, env=env) as server:
+    env = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'plain_layers'}"} if family.is_plain else {}
+    with Server(tmp_path_factory.mktemp("vision"), *flags, *family.flags, env=env) as server:
         yield server.wait_ready()
 
 

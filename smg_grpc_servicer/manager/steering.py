@@ -10,14 +10,23 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from smg_grpc_servicer.errors import FatalError, RequestError, cannot, quoted
-from smg_grpc_servicer.ipc.calls import Continue, FlushCache, Pause, Result, UpdateWeights
+from smg_grpc_servicer.errors import FatalError, RequestError, cannot, invalid, quoted
+from smg_grpc_servicer.ipc.calls import (
+    CheckWeights,
+    Continue,
+    ContinueForTrial,
+    FlushCache,
+    Pause,
+    Result,
+    UpdateWeights,
+)
 from smg_grpc_servicer.ipc.reports import Steered
 from smg_grpc_servicer.ipc.work import Detail, Finish
 from smg_grpc_servicer.manager.control import ControlCalls
 from smg_grpc_servicer.manager.engine import Engine
 from smg_grpc_servicer.manager.ranks import Ranks
 from smg_grpc_servicer.manager.requests import RequestTable
+from smg_grpc_servicer.manager.trial import Trial
 from smg_grpc_servicer.recovery.stamps import stamp_of
 from smg_grpc_servicer.waiting import wait_for
 
@@ -37,6 +46,7 @@ class Steering:
         self._control = control
         self._stall_timeout = stall_timeout
         self.state = Steered()
+        self.trial = Trial(engine)
         self.on_change: Callable[[], None] = lambda: None
         # What the model's files were like when they were loaded.
         self.stamp = stamp_of(self.model_path)
@@ -53,8 +63,9 @@ class Steering:
         self.state = replace(earlier, damage="")
         if weights := earlier.weights:
             self.stamp = stamp_of(weights.model_path)
-            if not (result := await self._control.broadcast(weights)).success:
-                raise FatalError(f"cannot load {quoted(weights.model_path)}: {result.message}")
+            # Its folder may have been written over. The warm-up is its trial.
+            if cause := await self._reload(weights):
+                raise FatalError(f"cannot load {quoted(weights.model_path)}: {cause}")
         self._table.gate.is_closed = self._table.gate.passes_warmups = bool(earlier.pause)
 
     async def pause_again(self) -> Result:
@@ -77,6 +88,7 @@ class Steering:
             return await self._update(operation)
         finally:
             self._is_busy = False
+            self._ranks.forgives_nan = bool(self.state.damage)
             if not self.state.pause:
                 self._ranks.allow_pause(False)
                 self._ranks.sends_probes = True
@@ -101,6 +113,9 @@ class Steering:
         return Result(message="generation goes on")
 
     async def _update(self, update: UpdateWeights) -> Result:
+        # Before any request is aborted or waited for.
+        if cause := await self._misfit(update):
+            raise _unfit(update, cause)
         if update.abort_all_requests:
             await self._abort_all()
         await self._make_way(update)
@@ -135,20 +150,78 @@ class Steering:
         stamp = stamp_of(update.model_path)
         replies = await self._control.gather(update)
         result = self._control.combine(replies)
-        if result.success:
-            version = update.weight_version or (
-                self.state.weights and self.state.weights.weight_version
+        if not result.success and not all(each.success or each.is_not_finite for each in replies):
+            # After a failure SGLang reads the old files again.
+            if self._files_changed or any(each.success or each.is_damaged for each in replies):
+                raise self._damaged(f"ranks may hold different weights: {result.message}")
+            raise cannot(result.message)
+        if cause := result.message if not result.success else await self._try_weights(update):
+            raise await self._take_back(update, cause)
+        version = update.weight_version or (
+            self.state.weights and self.state.weights.weight_version
+        )
+        self.state.weights = replace(update, weight_version=version or None)
+        self.state.damage, self.stamp = "", stamp
+        if self._holds_running_requests:
+            return Result(message="the weights are updated and finite; no token was tried")
+        return Result(message="the weights are updated")
+
+    @property
+    def _files_changed(self) -> bool:
+        return stamp_of(self.model_path) != self.stamp
+
+    @property
+    def _holds_running_requests(self) -> bool:
+        return self.state.pause == "in_place" and bool(self._table.in_schedulers)
+
+    async def _misfit(self, update: UpdateWeights) -> str:
+        replies = await self._control.gather(CheckWeights(update.model_path, update.load_format))
+        return min((each.message for each in replies if not each.success), default="")
+
+    async def _reload(self, weights: UpdateWeights) -> str:
+        """Empty, or why weights that have been served do not load again."""
+        try:
+            # The first weights may have a name on the hub in place of a folder.
+            if self.state.weights:
+                await asyncio.to_thread(self._engine.check, weights)
+        except RequestError as error:
+            return error.message
+        if cause := await self._misfit(weights):
+            return cause
+        result = await self._control.broadcast(weights)
+        return "" if result.success else result.message
+
+    async def _try_weights(self, update: UpdateWeights) -> str:
+        if self._holds_running_requests:
+            # Any step would be theirs too.
+            return ""
+        if self.state.pause:
+            await self._control.broadcast(ContinueForTrial(torch_empty_cache=False))
+        try:
+            return await self.trial.run(self._control.budget(update))
+        finally:
+            if self.state.pause:
+                await self._control.broadcast(Pause("retract"))
+
+    async def _take_back(self, update: UpdateWeights, cause: str) -> RequestError:
+        """Load the old weights again, or one bad checkpoint would put a whole fleet out."""
+        old = self.state.weights or UpdateWeights(self.model_path)
+        if self._files_changed:
+            obstacle = "their files have changed"
+        else:
+            obstacle = await self._reload(old) or await self._try_weights(old)
+        if obstacle:
+            return self._damaged(
+                f"the weights of {quoted(update.model_path)} are unusable ({cause}), "
+                f"and the old ones cannot be put back: {obstacle}"
             )
-            self.state.weights = replace(update, weight_version=version or None)
-            self.state.damage, self.stamp = "", stamp
-            return Result(message="the weights are updated")
-        # After a failure SGLang reads the old files again.
-        old_files_changed = stamp_of(self.model_path) != self.stamp
-        if old_files_changed or any(reply.success or reply.is_damaged for reply in replies):
-            self.state.damage = f"ranks may hold different weights: {result.message}"
-            self._table.fail_all(RequestError("UNAVAILABLE", self.state.damage))
-            raise RequestError("DATA_LOSS", self.state.damage)
-        raise cannot(result.message)
+        self.state.damage = ""
+        return _unfit(update, f"{cause}. The old weights are back")
+
+    def _damaged(self, reason: str) -> RequestError:
+        self.state.damage = reason
+        self._table.fail_all(RequestError("UNAVAILABLE", reason))
+        return RequestError("DATA_LOSS", reason)
 
     async def _abort_all(self) -> None:
         table = self._table
@@ -167,3 +240,7 @@ class Steering:
     async def _stop_probes(self) -> None:
         self._ranks.sends_probes = False
         await wait_for(lambda: not self._ranks.has_probes_out, self._stall_timeout / 4)
+
+
+def _unfit(update: UpdateWeights, cause: str) -> RequestError:
+    return invalid(f"model_path {quoted(update.model_path)}: {cause}")

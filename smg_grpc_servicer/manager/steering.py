@@ -205,7 +205,8 @@ class Steering:
 
     async def _take_back(self, update: UpdateWeights, cause: str) -> RequestError:
         """Load the old weights again, or one bad checkpoint would put a whole fleet out."""
-        old = self.state.weights or UpdateWeights(self.model_path)
+        # By now a name on the hub may stand for a later revision.
+        old = self.state.weights or UpdateWeights(self._engine.facts.model_dir or self.model_path)
         if self._files_changed:
             obstacle = "their files have changed"
         else:

@@ -18,6 +18,11 @@ _HARMLESS = re.compile(
     r"|(bos|eos|pad)_token_id|task_specific_params|problem_type|ep_size"
     r"|num_nextn_predict_layers|mtp_num_hidden_layers"
 )
+# Version 4 of transformers may write these into the configuration of any model.
+_BOILERPLATE = re.compile(
+    r"is_decoder|add_cross_attention|tie_encoder_decoder|pruned_heads|torchscript|use_bfloat16"
+    r"|do_sample|temperature|top_[kp]|typical_p|(min|max)_length|\w+_penalty|num_beam\w+"
+)
 # What tools note about themselves in a quantization_config.
 _NOTES = ("meta", "producer", "global_compression_ratio")
 
@@ -65,7 +70,16 @@ class ServedConfig:
             except Exception as error:  # noqa: BLE001
                 raise ValueError(f"its config.json is not valid: {error}") from None
         for path, found, running in _differences(new, served):
-            if path[-1] in declared or _is_a_setting(path) or _is_read_by_sglang(path[-1]):
+            key = path[-1]
+            if (
+                _is_a_copy(path, found, served)
+                if running is None
+                else _is_a_copy(path, running, new)
+            ):
+                continue
+            if key not in declared and None in (found, running) and _BOILERPLATE.fullmatch(key):
+                continue
+            if key in declared or _is_a_setting(path) or _is_read_by_sglang(key):
                 raise _differs(".".join(path), found, running)
 
     def _filled_in(self, config: Config) -> Config:
@@ -122,6 +136,9 @@ def _is_harmless(key: str, served: Config, path: tuple[str, ...]) -> bool:
         # AWQ's version is the layout of its weights.
         is_a_tools = key == "version" and served.get("quant_method") != "awq"
         return is_a_tools or key in _NOTES or key.endswith("_version")
+    if key == "type" and "rope_type" in served:
+        # Its older name.
+        return True
     if key == "max_position_embeddings":
         # It is only a limit, unless the rotary frequencies are scaled by it.
         rope = served.get("rope_parameters") or served.get("rope_scaling") or {}
@@ -130,6 +147,14 @@ def _is_harmless(key: str, served: Config, path: tuple[str, ...]) -> bool:
         # RoBERTa and its kin count positions from it.
         return bool(served["model_type"] == "bert")
     return bool(_HARMLESS.fullmatch(key))
+
+
+def _is_a_copy(path: tuple[str, ...], value: object, other: Config) -> bool:
+    """Whether the other has it on the other level: its own, or that of its text model."""
+    text = other.get("text_config") or {}
+    here, there = (other, text) if len(path) == 1 else (text, other)
+    key = path[-1]
+    return path[:-1] in ((), ("text_config",)) and here.get(key) is None and there.get(key) == value
 
 
 def _is_a_setting(path: tuple[str, ...]) -> bool:

@@ -21,6 +21,8 @@ from smg_grpc_servicer.sglang.rehearsal import Header, Headers, NeedsDataError, 
 
 logger = logging.getLogger(__name__)
 
+# Begins the cause where a load would work, but not reach every parameter.
+LEAVES = "it leaves"
 # Some checkpoints have these, and every model can compute them.
 _COMPUTED = re.compile(r"inv_freq$|position_ids$|(cos|sin)_cached$")
 _ONE_EXPERT = re.compile(r"(?<=experts\.)\d+\.")
@@ -82,7 +84,7 @@ def misfit(
         gaps, cause = _gaps_alone(after), _other_width(after, new)
     if gaps:
         unknown = [name for name in skipped if not _COMPUTED.search(name)]
-        return f"it leaves {_some(gaps)} unloaded, wholly or in part" + (
+        return f"{LEAVES} {_some(gaps)} unloaded, wholly or in part" + (
             f", and the model does not read its {_some(unknown)}" if unknown else ""
         )
     return cause or _lost_part(skipped, _sources(after), new)

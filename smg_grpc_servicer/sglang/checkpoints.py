@@ -34,7 +34,7 @@ def check_checkpoint(update: UpdateWeights, args: Any, config: ServedConfig) -> 
     if flag := _store_flag(args):
         raise cannot(
             f"the store of {flag} would give the old weights' KV cache to the new. Start servers "
-            "on the new weights instead. Nothing has changed"
+            "on the new weights, with a store of their own. Nothing has changed"
         )
     load_format = update.load_format or args.load_format
     if load_format not in _SUFFIXES:

@@ -80,9 +80,10 @@ def rehearse(
     twins = _Twins()
     twin = twins.of(model)
     recorder = _Recorder(twins.real_storages)
+    weights = [(name, recorder.source(name, header)) for name, header in headers.items()]
     try:
         with _contained(), torch.no_grad(), recorder:
-            load(twin, ((name, recorder.source(name, headers[name])) for name in headers))
+            load(twin, iter(weights))
     except (NotImplementedError, RuntimeError, TypeError) as error:
         if isinstance(error, NotImplementedError) or "meta" in str(error).lower().split():
             raise NeedsDataError(str(error)) from error
@@ -195,6 +196,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if operation.is_view:
             return operation(*args, **kwargs)
+        if operation is torch.ops.aten.copy_.default and (args[0].is_meta or args[1].is_meta):
+            # On the meta device a copy takes any shape. This raises as a real one would.
+            args[1].expand(args[0].shape)
+            self._note(args[0], self.writes_to(args[1]).sources)
+            return args[0]
         if operation.namespace != "aten":
             # A kernel of SGLang's, or a collective for which other ranks would wait.
             raise NeedsDataError(f"it calls {operation}")
@@ -215,6 +221,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                     self._note(made, sources)
             return result
         if not read and target.numel() == 1:
+            # As in `parameter.fill_(tensor.item())`.
             sources, self._number_from = self._number_from, set()
         self._note(target, sources)
         return target
@@ -224,9 +231,6 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         args, kwargs = tree_map_only(
             torch.Tensor, lambda each: each if each.is_meta else _without_data(each), (args, kwargs)
         )
-        if operation is torch.ops.aten.copy_.default:
-            # On the meta device a copy takes any shape.
-            return args[1].expand(args[0].shape)
         if "device" in kwargs:
             kwargs = kwargs | {"device": torch.device("meta")}
         return operation(*args, **kwargs)

@@ -7,7 +7,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure
+from tests.support.checkpoints import checkpoint, renamed
 from tests.support.faults import PLUGINS
 from tests.support.models import greedy_reference, reference_model, tiny_llama
 from tests.support.server import Server
@@ -55,6 +58,18 @@ def test_a_preloaded_adapter_is_listed_and_applied(server):
     assert adapter.lora_name == "first"
     adapted = list(server.generate(PROMPT, 6, lora_id=adapter.lora_id).output_ids)
     assert adapted == adapted_tokens() != list(server.generate(PROMPT, 6).output_ids)
+
+
+def test_an_update_reaches_the_layers_that_adapters_wrap(server, tmp_path):
+    wrapped = renamed(r"o_proj\.weight", "o_proj.base_layer.weight")
+    with pytest.raises(RequestError, match=r"o_proj\.base_layer"):
+        server.admin(calls.UpdateWeights(checkpoint(tiny_llama(), tmp_path / "peft", wrapped)))
+    new = checkpoint(tiny_llama(), tmp_path / "new")
+    server.admin(calls.UpdateWeights(new))
+    expected = greedy_reference(reference_model(new), PROMPT, 6)
+    assert list(server.generate(PROMPT, 6).output_ids) == expected
+    server.admin(calls.UpdateWeights(tiny_llama()))
+    test_a_preloaded_adapter_is_listed_and_applied(server)
 
 
 def test_loading_and_unloading(server, tmp_path):

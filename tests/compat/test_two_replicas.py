@@ -11,6 +11,8 @@ from smg.rl import RL
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.ipc import calls
+from tests.support import checkpoints
+from tests.support.checkpoints import UNFIT, check_refused, checkpoint
 from tests.support.faults import FaultyServer
 from tests.support.models import (
     decode,
@@ -171,7 +173,6 @@ def test_a_bad_folder_changes_nothing(replicas, tmp_path):
     (without_config / "config.json").unlink()
     half, pickled = (Path(retrained(tiny_llama(), tmp_path / name)) for name in ("half", "pickled"))
     (half / "model.safetensors").rename(half / "model-00001-of-00002.safetensors")
-    # This one passes every check, and fails in the scheduler.
     (pickled / "model.safetensors").rename(pickled / "unused")
     (pickled / "pytorch_model.bin").write_bytes(b"no archive")
     for fields, words in [
@@ -182,16 +183,32 @@ def test_a_bad_folder_changes_nothing(replicas, tmp_path):
         ({"model_path": tiny_llama(), "load_format": "dummy"}, "load_format must be one of"),
         ({"model_path": str(without_config)}, "it has no config.json"),
         ({"model_path": str(half)}, "1 of its 2 shards"),
-        ({"model_path": str(pickled)}, "Failed to update weights"),
+        ({"model_path": str(pickled)}, "its tensors cannot be read"),
+        ({"model_path": f"{tiny_llama()}/adapter"}, "only an adapter"),
     ]:
         status, reply = server.post("/update_weights_from_disk", **fields)
         assert (status, reply["success"], words in reply["message"]) == (400, False, True), reply
     assert server.wait_ready(1).generate(PROMPT).output_ids == before
 
 
+@pytest.mark.parametrize(
+    "kind", ["base_layer", "orig_mod", "missing_layer", "wider", "tied", "rope_theta"]
+)
+def test_an_unfit_checkpoint_changes_nothing(replicas, kind, tmp_path):
+    change, config, words = UNFIT[kind]
+    check_refused(replicas[1], checkpoint(tiny_llama(), tmp_path, change, **config), words)
+
+
+def test_weights_that_give_nan_are_taken_back(replicas, tmp_path):
+    folder = checkpoint(tiny_llama(), tmp_path, checkpoints.overflowing)
+    check_refused(replicas[1], folder, "not finite. The old weights are back")
+
+
 def test_an_update_under_load_and_one_through_the_router(replicas, router, tmp_path):
     new = retrained(tiny_llama(), tmp_path / "new")
-    check_an_update(replicas[0], new, greedy_reference(reference_model(new), PROMPT, 8))
+    fused = checkpoint(tiny_llama(), tmp_path / "fused", checkpoints.fused)
+    checkpoints.resharded(fused, 125, named=126)
+    check_an_update(replicas[0], fused, greedy_reference(reference_model(new), PROMPT, 8))
 
     rl, stream = RL(router.url), Reader(replicas[1].stream(PROMPT, 900))
     wait_until(lambda: stream.responses)

@@ -126,13 +126,16 @@ class _Models:
             self._left_out = []
 
     def _load(self, update: Any, updater: Any, request: Any) -> Outcome:
+        from smg_grpc_servicer.sglang.checkpoint_fit import LEAVES
         from smg_grpc_servicer.sglang.finite_weights import not_finite, scrub_cache
 
         target = updater.tp_worker.model_runner
         drafts = [runner for _, runner in updater._select_runners("draft")]
         for draft in drafts:
             # SGLang would load the target's folder into it. Old weights cost it only its speed.
-            if cause := self.misfit(draft, request):
+            cause = self.misfit(draft, request)
+            # Random weights are not worth keeping, and do not show what it shares with the target.
+            if cause and (draft.model in self._served or not cause.startswith(LEAVES)):
                 logger.warning("a draft model keeps its weights. Of the checkpoint, %s", cause)
                 self._left_out.append(draft)
         if self._excused is None:

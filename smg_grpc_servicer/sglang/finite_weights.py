@@ -1,5 +1,6 @@
 """Looks for NaN and infinity in a model. One token would miss most experts and embeddings."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,7 +12,13 @@ _BUFFERS = ("k_buffer", "v_buffer", "kv_buffer")
 
 def not_finite(model: Any) -> set[str]:
     """The names of such parameters. It takes one pass over them, on their own device."""
-    return {name for name, each in model.named_parameters() if _is_not_finite(each.data)}
+    names = set()
+    for name, parameter in model.named_parameters():
+        # torch cannot read every packed type. The trial still has a say in those.
+        with contextlib.suppress(NotImplementedError):
+            if _is_not_finite(parameter.data):
+                names.add(name)
+    return names
 
 
 def _is_not_finite(tensor: Any) -> bool:

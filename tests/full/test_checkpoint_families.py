@@ -4,12 +4,15 @@ Each model is built as SGLang builds it, as one rank of a group whose others do 
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
+from smg_grpc_servicer.sglang.finite_weights import not_finite
 from tests.support.server import ROOT
 
 
@@ -28,3 +31,13 @@ def test_every_tensor_is_missed_and_measured(tmp_path, flags):
         assert found["good"] == dict.fromkeys(found["good"], ""), family
         assert [name for name, cause in found["bad"].items() if not cause] == [], family
         assert found["is_untouched"], family
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_one_bad_number_in_one_expert_is_found(dtype):
+    experts, bias = torch.ones(4, 8, 8), torch.tensor([0, -math.inf])
+    model = torch.nn.ParameterDict({"bias": bias, "experts": experts.to(dtype)})
+    assert not_finite(model) == set()
+    experts[3, 7, 7] = math.nan
+    model["experts"] = experts.to(dtype)
+    assert not_finite(model) == {"experts"}

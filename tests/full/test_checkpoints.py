@@ -196,7 +196,12 @@ def test_nan_with_no_way_back_serves_nothing_until_it_is_mended(tmp_path, new_to
 
 
 def test_a_server_on_random_weights_has_nothing_to_compare_with(tmp_path, new_tokens):
-    with serving(tmp_path, tiny_llama(), "--load-format", "dummy") as server:
+    model = shutil.copytree(tiny_llama(), tmp_path / "model")
+    with serving(tmp_path, model, "--load-format", "dummy") as server:
+        # While its folder has weights, those stand in.
+        wide = checkpoint(tiny_llama(), tmp_path / "wide", UNFIT["wider"][0])
+        assert "the running model's is" in update(server, wide, load_format="auto")[1]
+        (model / "model.safetensors").unlink()
         for kind in ("base_layer", "missing_shard", "wider", "narrower", "tied_in_silence"):
             folder = checkpoint(tiny_llama(), tmp_path / kind, UNFIT[kind][0])
             assert update(server, folder, load_format="auto")[0] == 400, kind

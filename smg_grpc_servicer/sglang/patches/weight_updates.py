@@ -9,6 +9,7 @@ import copy
 import importlib
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -92,7 +93,7 @@ class _Models:
     def misfit(self, runner: Any, request: Any) -> str:
         import torch
 
-        from smg_grpc_servicer.sglang.checkpoint_fit import misfit, read_headers
+        from smg_grpc_servicer.sglang.checkpoint_fit import misfit
 
         loader = self._sgl.DefaultModelLoader
 
@@ -101,20 +102,32 @@ class _Models:
             loader.restore_weights_before_loading(twin, torch.device("cpu"))
             loader.load_weights_only(twin, weights, torch.device(runner.device))
 
-        config = copy.copy(runner.model_config)
-        config.model_path = request.model_path
         try:
-            finder = loader(self._sgl.LoadConfig(load_format=request.load_format))
-            new = read_headers(finder.resolve_model_weights(config, runner.model)[0].weight_files)
+            new = self._headers(runner, request.model_path, request.load_format)
         except Exception as error:  # noqa: BLE001
             return f"its tensors cannot be read: {one_line(error):.300}"
+        config, served = runner.model_config, self._served.get(runner.model)
+        first = Path(config.model_path)
+        if not served and first.is_dir() and first.resolve() != Path(request.model_path).resolve():
+            # Another loader made the weights, as for --load-format dummy. The folder may have some.
+            with contextlib.suppress(Exception):
+                served = self._headers(runner, config.model_path, "auto")
         scope = getattr(runner.weight_updater, "weight_scope", contextlib.nullcontext)
         try:
             with scope(), self._sgl.set_default_torch_dtype(config.dtype), _bare(runner.model):
-                return misfit(runner.model, new, self._served.get(runner.model), load)
+                return misfit(runner.model, new, served, load)
         except Exception as error:
             logger.exception("could not check a checkpoint")
             return f"it could not be checked: {one_line(error)}"
+
+    def _headers(self, runner: Any, folder: str, load_format: str) -> Any:
+        """Of the files that SGLang would choose."""
+        from smg_grpc_servicer.sglang.checkpoint_fit import read_headers
+
+        config = copy.copy(runner.model_config)
+        config.model_path = folder
+        loader = self._sgl.DefaultModelLoader(self._sgl.LoadConfig(load_format=load_format))
+        return read_headers(loader.resolve_model_weights(config, runner.model)[0].weight_files)
 
     def load(self, update: Any, updater: Any, request: Any) -> Outcome:
         try:

@@ -118,6 +118,20 @@ class UpdateWeights(Control):
         return 2 * budget
 
 
+class CheckWeights(Control):
+    """Asks whether an update's tensors fit, and changes nothing."""
+
+    budget = math.inf
+    every_stage_replies = True
+
+    model_path: str
+    load_format: str | None
+
+
+class ContinueForTrial(Continue):
+    """Lets only a trial of new weights run."""
+
+
 class SetLogLevel(Control):
     log_level: Annotated[str | None, Meta(description="as debug, info or warning")] = None
     log_requests: Annotated[bool | None, Meta(description="log each request as it ends")] = None
@@ -209,6 +223,8 @@ class Result(msgspec.Struct, omit_defaults=True):
     kv_position: int = 0
     # Of a failed update: a rank may have other weights than before.
     is_damaged: bool = False
+    # Of a failed update: it has loaded, and some weights are NaN or infinite.
+    is_not_finite: bool = False
     # A serialized smg.servicer.v1.History.
     history: bytes = b""
 

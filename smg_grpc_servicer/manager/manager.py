@@ -104,6 +104,8 @@ class RequestManager:
         for rid, finish in unowned:
             if rid.startswith(PROBE_PREFIX):
                 self._ranks.on_probe_finished(rid, finish, now)
+            else:
+                self._steering.trial.on_finished(rid, finish)
 
     def on_health_signal(self, rid: str | None, echo: str | None) -> None:
         self._ranks.on_health_signal(rid, echo, time.monotonic())

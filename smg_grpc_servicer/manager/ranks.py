@@ -19,6 +19,8 @@ class Ranks:
         self.trackers = [RankTracker(rank, stall_timeout, now) for rank in range(count)]
         self._probe_numbers = itertools.count()
         self.sends_probes = True
+        # While the weights are known to be bad. The rank is not hung, and can take better ones.
+        self.forgives_nan = False
 
     @property
     def has_probes_out(self) -> bool:
@@ -62,7 +64,7 @@ class Ranks:
                 tracker.probe_acknowledged(now)
 
     def on_probe_finished(self, probe_id: str, finish: Finish, now: float) -> None:
-        if finish.reason != "abort":
+        if finish.reason != "abort" or (self.forgives_nan and finish.fault == "nan"):
             self.on_health_signal(probe_id, None, now)
         elif tracker := self._sender_of(probe_id):
             tracker.probe_finished(now, finish.message or "aborted")

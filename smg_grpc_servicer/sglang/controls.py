@@ -10,8 +10,9 @@ from msgspec.structs import asdict
 from smg_grpc_servicer.errors import cannot, encodable, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.manager.trial import TRIAL_PREFIX
 from smg_grpc_servicer.sglang import versions
-from smg_grpc_servicer.sglang.patches.weight_updates import DAMAGED
+from smg_grpc_servicer.sglang.patches.weight_updates import DAMAGED, NOT_FINITE, ONLY_CHECK
 from smg_grpc_servicer.sglang.versions import Sglang
 
 
@@ -48,6 +49,7 @@ def result_of(reply: Any) -> calls.Result:
         getattr(reply, "success", True),
         encodable(text.removeprefix(DAMAGED)),
         is_damaged=text.startswith(DAMAGED),
+        is_not_finite=text.startswith(DAMAGED + NOT_FINITE),
     )
 
 
@@ -66,11 +68,15 @@ def _message(sgl: Sglang, facts: EngineFacts, operation: calls.Control) -> Any:
             return io.UnloadLoRAAdapterReqInput(**asdict(operation))
         case calls.Pause():
             return io.PauseGenerationReqInput(mode=operation.mode)
+        case calls.ContinueForTrial():
+            return io.ContinueGenerationReqInput(**asdict(operation), http_worker_ipc=TRIAL_PREFIX)
         case calls.Continue():
             return io.ContinueGenerationReqInput(**asdict(operation))
-        case calls.UpdateWeights():
+        case calls.UpdateWeights() | calls.CheckWeights():
             load_format = operation.load_format or facts.server_args["load_format"]
             ours = {"load_format": load_format, "flush_cache": False}
+            if isinstance(operation, calls.CheckWeights):
+                ours["manifest"] = ONLY_CHECK
             return io.UpdateWeightFromDiskReqInput(**asdict(operation) | ours)
         case calls.SetLogLevel(log_level=str(level)):
             # SGLang's code in this process logs to the root logger.

@@ -113,7 +113,7 @@ class SglangEngine:
     def check(self, operation: Control) -> None:
         controls.check(operation, self.facts)
         if isinstance(operation, UpdateWeights):
-            check_checkpoint(operation, self._model.args.load_format, self._model.shape)
+            check_checkpoint(operation, self._model.args, self._model.served_config)
 
     def read_loads(self) -> list[Load | None]:
         return self._loads.read()

@@ -12,7 +12,7 @@ import msgspec
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import versions
-from smg_grpc_servicer.sglang.checkpoints import shape_of
+from smg_grpc_servicer.sglang.checkpoint_config import ServedConfig
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import family_of
@@ -49,7 +49,11 @@ class Model:
         self._vision: Vision | None = None
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
-        self.shape = shape_of(self._local_folder(self.args.model_path))
+        self.served_config = ServedConfig(
+            self._local_folder(self.args.model_path),
+            type(self.config.hf_config),
+            json.loads(self.args.json_model_override_args or "{}"),
+        )
         self.tokenizer: Any = None
         self.special_tokens: dict[str, Any] = {}
         self.position_processor: Any = None
@@ -132,6 +136,7 @@ class Model:
             max_adapters=versions.max_adapters(args),
             traces=args.enable_trace,
             tokenizer_dir=self._local_folder(args.tokenizer_path),
+            model_dir=None if args.download_dir else self._local_folder(args.model_path),
             series=self._series_layout(),
             model_info=self._model_info(),
             server_args=self._reported_args() | known,

@@ -26,7 +26,8 @@ from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
-from smg_grpc_servicer.sglang.patches.weight_updates import answer_for_all
+from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
+from smg_grpc_servicer.sglang.patches.weight_updates import guard_updates
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
 
 # xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
@@ -84,7 +85,8 @@ def patch_scheduler(
     send_only_what_we_read(sgl)
     keep_every_chunks_states(sgl)
     survive_unwritable_profiles(sgl)
-    answer_for_all(sgl, reply_address)
+    guard_updates(sgl, args, reply_address)
+    admit_trials_alone(sgl)
     if instance.settings.engine_restarts:
         accept_continuations(sgl)
         record_batches(sgl, BatchRecord(instance.engine_dir, dp_rank), args.pp_size)

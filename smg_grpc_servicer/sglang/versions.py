@@ -16,6 +16,7 @@ TESTED_VERSIONS = ("0.5.21", "0.5.23", "1.0.1")
 # Modules below sglang.srt, those of the newest version first, and the names found in them.
 _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("arg_groups.overrides",): ("resolving_view", "declare_resolution"),
+    ("configs.load_config",): ("LoadConfig",),
     ("configs.model_config",): ("ModelConfig",),
     ("constrained.base_grammar_backend",): ("BaseGrammarObject",),
     ("disaggregation.kv_events",): ("KVEventsConfig", "ZmqEventPublisher"),
@@ -52,7 +53,8 @@ _HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("managers.scheduler_components.output_sender",): ("SenderWrapper",),
     ("managers.scheduler_components.weight_updater",): ("SchedulerWeightUpdaterManager",),
     ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
-    ("model_loader.utils",): ("get_model_architecture",),
+    ("model_loader.loader",): ("DefaultModelLoader",),
+    ("model_loader.utils",): ("get_model_architecture", "set_default_torch_dtype"),
     ("multimodal.transport",): ("determine_tensor_transport_mode",),
     ("observability.req_time_stats",): ("APIServerReqTimeStats",),
     ("observability.trace",): ("process_tracing_init", "trace_set_thread_info"),

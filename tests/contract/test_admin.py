@@ -106,7 +106,7 @@ def test_an_update_waits_for_running_requests_and_new_ones_wait_for_it(start):
     assert (update.result(), after.result()) == ("the weights are updated", 7)
     assert is_whole(before)
     assert [each["name"] for each in server.journal("control", rank=1)] == [
-        *("FlushCache", "UpdateWeights")
+        *("CheckWeights", "FlushCache", "UpdateWeights")
     ]
     assert weight_version(server) == "v2"
     assert server.metric("weights_info", weight_version="v2") == 1

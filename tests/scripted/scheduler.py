@@ -81,6 +81,7 @@ class Scheduler:
         self.load_sent_at = 0.0
         # Its weights are a number that is added to each token.
         self.is_paused, self.shift = False, 0
+        self.only_trials = False
 
     def run(self):
         self.send("ready")
@@ -168,8 +169,8 @@ class Scheduler:
             self.retry_flush()
             return
         fails = self.script.control_fails or (name == "UpdateWeights" and self.script.update_fails)
-        if name in ("Pause", "Continue"):
-            self.is_paused = name == "Pause"
+        if name in ("Pause", "Continue", "ContinueForTrial"):
+            self.is_paused, self.only_trials = name == "Pause", name == "ContinueForTrial"
             if fields.get("mode") == "retract":
                 self.queue, self.running = [*self.running.values(), *self.queue], {}
             self.publish_load()
@@ -192,7 +193,10 @@ class Scheduler:
                 self.deferred_flush = None
 
     def admit(self):
-        if self.script.admits and not self.script.waits_on_peer:
+        if self.only_trials:
+            self.running |= {each.rid: each for each in self.queue if each.rid.startswith("wtrial")}
+            self.queue = [each for each in self.queue if each.rid not in self.running]
+        elif self.script.admits and not self.script.waits_on_peer:
             room = self.script.max_running - len(self.running)
             self.running |= {request.rid: request for request in self.queue[:room]}
             del self.queue[:room]

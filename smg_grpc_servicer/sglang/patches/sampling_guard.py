@@ -11,6 +11,7 @@ import enum
 from typing import Any
 
 from smg_grpc_servicer.manager.engine import PROBE_PREFIX, WARMUP_PREFIX
+from smg_grpc_servicer.manager.trial import TRIAL_PREFIX
 from smg_grpc_servicer.sglang.patches import slow_masks
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.versions import Sglang, is_middle_chunk
@@ -151,7 +152,8 @@ class _Failures:
         if verdict == _Verdict.NO_TOKEN_LEFT and req.grammar is not None:
             message = "no token satisfies both the constraint and min_new_tokens, if that is set"
             return self._abort(message, 400, "constraint")
-        if self._forgives_nan or (self._cache_holds_nan and _is_ours(req)):
+        is_excused = self._forgives_nan or (self._cache_holds_nan and _is_ours(req))
+        if is_excused and not req.rid.startswith(TRIAL_PREFIX):
             return None
         if self._is_decode and not _is_ours(req):
             self._client_had_nan, self._cache_holds_nan = True, False

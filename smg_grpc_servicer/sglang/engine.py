@@ -114,7 +114,7 @@ class SglangEngine:
     def check(self, operation: Control) -> None:
         controls.check(operation, self.facts)
         if isinstance(operation, UpdateWeights):
-            check_checkpoint(operation, self._model.args.load_format, self._model.shape)
+            check_checkpoint(operation, self._model.args, self._model.served_config)
             check_new_modules(operation.model_path, self._model.config)
 
     def read_loads(self) -> list[Load | None]:

@@ -15,7 +15,7 @@ from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.sglang import llama4_tower, versions
-from smg_grpc_servicer.sglang.checkpoints import shape_of
+from smg_grpc_servicer.sglang.checkpoint_config import ServedConfig
 from smg_grpc_servicer.sglang.embedding_model import declared_modules, is_classifier, longest_input
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
@@ -55,11 +55,15 @@ class Model:
         self.args = sgl.resolving_view(server_args)
         self.config = sgl.ModelConfig.from_server_args(server_args)
         llama4_tower.fetch_index(self.config, self.args.revision)
-        self.shape = shape_of(self._local_folder(self.args.model_path))
         given = self.args.preferred_sampling_params or {}
         self._preferred: dict[str, Any] = json.loads(given) if isinstance(given, str) else given
         self._preferred_params = parse_preferred(self._preferred)
         check_preferred(self._preferred_params, self._early_facts())
+        self.served_config = ServedConfig(
+            self._local_folder(self.args.model_path),
+            type(self.config.hf_config),
+            json.loads(self.args.json_model_override_args or "{}"),
+        )
         self.tokenizer: Any = None
         self.special_tokens: dict[str, Any] = {}
         self.position_processor: Any = None
@@ -152,6 +156,7 @@ class Model:
             max_adapters=versions.max_adapters(args),
             traces=args.enable_trace,
             tokenizer_dir=self._local_folder(args.tokenizer_path),
+            model_dir=None if args.download_dir else self._local_folder(args.model_path),
             series=self._series_layout(),
             model_info=self._model_info(),
             server_args=self._reported_args() | known,

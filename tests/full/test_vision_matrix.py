@@ -28,7 +28,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = (
-    Family(models.tiny_gemma3_mm, "gemma-3", "no media spec", flags=("--disable-hybrid-swa-memory",)),
+    Family(
+        models.tiny_gemma3_mm, "gemma-3", "no media spec", flags=("--disable-hybrid-swa-memory",)
+    ),
     Family(models.tiny_gemma4, "gemma-4-31b"),
     Family(models.tiny_gemma4_e2b, "gemma-4-e2b"),
     Family(models.tiny_gemma4_unified, "gemma-4-12b"),
@@ -39,7 +41,12 @@ FAMILIES = (
     Family(models.tiny_qwen25_vl, "qwen2.5-vl", "'<image>' is missing from the tokenizer"),
     Family(models.tiny_qwen3_vl, "qwen3-vl"),
     Family(models.tiny_qwen3_vl_moe, "qwen3-vl-moe"),
-    Family(models.tiny_qwen35, "qwen3.5", flags=("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"), is_plain=True),
+    Family(
+        models.tiny_qwen35,
+        "qwen3.5",
+        flags=("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"),
+        is_plain=True,
+    ),
 )
 FLAGS = ("--enable-multimodal", "--mm-attention-backend", "sdpa")
 FLAGS += ("--limit-mm-data-per-request", '{"image": 2}', "--engine-restarts", 0)

@@ -13,8 +13,16 @@ def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     config = sgl.ModelConfig.from_server_args(server_args)
     args, model_type = sgl.resolving_view(server_args), config.hf_config.model_type
-    backends = (args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend)
-    if "torch_native" in backends and not installed_version().startswith("0.") and config.is_hybrid_swa:
+    backends = (
+        args.attention_backend,
+        args.prefill_attention_backend,
+        args.decode_attention_backend,
+    )
+    if (
+        "torch_native" in backends
+        and not installed_version().startswith("0.")
+        and config.is_hybrid_swa
+    ):
         read_windows_from_their_pool()
     if model_type == "llama4" and args.device == "cpu":
         _keep_llama4s_rotation()

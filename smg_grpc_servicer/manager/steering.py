@@ -21,7 +21,6 @@ from smg_grpc_servicer.ipc.calls import (
     UpdateWeights,
 )
 from smg_grpc_servicer.ipc.reports import Steered
-from smg_grpc_servicer.ipc.work import Detail, Finish
 from smg_grpc_servicer.manager.control import ControlCalls
 from smg_grpc_servicer.manager.engine import Engine
 from smg_grpc_servicer.manager.ranks import Ranks
@@ -225,13 +224,8 @@ class Steering:
         return RequestError("DATA_LOSS", reason)
 
     async def _abort_all(self) -> None:
-        table = self._table
-        if not self.state.pause:
-            # A scheduler's own last row has the tokens that it was holding back.
-            for rid in table.begun():
-                self._engine.abort(rid)
-            await wait_for(lambda: not table.in_schedulers, self._stall_timeout)
-        table.end(table.begun(), Detail(finish=Finish("abort")))
+        # A paused scheduler sends nothing.
+        await self._table.abort(self._table.begun(), 0 if self.state.pause else self._stall_timeout)
 
     async def _halt(self, pause: Pause) -> None:
         await self._stop_probes()

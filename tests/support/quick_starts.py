@@ -22,4 +22,6 @@ def spare_the_cores():
         patch.setenv("SGLANG_DISABLED_MODEL_ARCHS", ",".join(others))
         # Several servers share the cores, and a model's threads would spin between its steps.
         patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+        # It would import beside every test. Those that restart from one ask for it.
+        patch.setenv("SMG_SERVICER_STANDBY", "off")
         yield

@@ -26,9 +26,12 @@ TOKENS = 5
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ("--model-path", tiny_qwen_vl(), "--tp-size", 2, "--mm-attention-backend", "sdpa")
-    flags += ("--warmup-features", "on", "--engine-restarts", 1, "--standby", "off")
+    flags += ("--warmup-features", "on", "--open-admin", "on", "--standby", "off")
     with Server(
-        tmp_path_factory.mktemp("vision"), *flags, command=(*with_own_shm("256m"), *CLI, "serve")
+        tmp_path_factory.mktemp("vision"),
+        *flags,
+        command=(*with_own_shm("256m"), *CLI, "serve"),
+        env={"SGLANG_TORCH_PROFILER_DIR": "/dev/shm"},
     ) as server:
         server.shm = Path(f"/proc/{server.process.pid}/root/dev/shm")
         yield server.wait_ready()

@@ -23,7 +23,7 @@ PROMPT = [11, 222, 3333, 44]
 def server(tmp_path_factory):
     command = (Path(sys.executable).with_name("sglang"), "serve", "--model-type", "smg")
     flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--lora-backend", "torch_native")
-    flags += ("--max-loaded-loras", 2, "--max-loras-per-batch", 2)
+    flags += ("--max-loaded-loras", 2, "--max-loras-per-batch", 2, "--open-admin", "on")
     env = {"PYTHONPATH": str(PLUGINS / "unpinned")}
     with Server(
         tmp_path_factory.mktemp("lora"),

@@ -44,7 +44,7 @@ def describe_vision(
         # Only in this case do the schedulers map a segment that they are sent.
         shared_memory=sgl.determine_tensor_transport_mode() != "default"
         and not args.skip_tokenizer_init,
-        image_token_id=getattr(hf_config, "image_token_id", None),
+        image_token_id=_image_token(hf_config),
         start_token_id=getattr(hf_config, "vision_start_token_id", None),
         max_images=_image_limit(args.limit_mm_data_per_request),
         needs_padded_prompt=family.needs_padded_prompt,
@@ -109,6 +109,10 @@ def _chunk_for(sample: SampleImage, chunk: int | None) -> int | None:
     return chunk
 
 
+def _image_token(hf_config: Any) -> int | None:
+    return getattr(hf_config, "image_token_id", getattr(hf_config, "image_token_index", None))
+
+
 def _image_limit(limits: str | dict[str, int] | None) -> int | None:
     parsed = json.loads(limits) if isinstance(limits, str) else limits
     return (parsed or {}).get("image")
@@ -131,7 +135,7 @@ def _prepare(processor: Any, hf_config: Any, size: tuple[int, int]) -> SampleIma
             dtype = "float32" if tensor.is_floating_point() else "int64"
             data = tensor.to(getattr(torch, dtype)).numpy().tobytes()
             tensors[name] = Tensor(dtype, list(tensor.shape), data)
-    span = (ids.index(hf_config.image_token_id), ids.count(hf_config.image_token_id))
+    span = (ids.index(_image_token(hf_config)), ids.count(_image_token(hf_config)))
     return SampleImage(ids, tensors.pop("pixel_values"), tensors, span)
 
 

@@ -28,6 +28,7 @@ _FAMILIES = {
     "Gemma4ForConditionalGeneration": Family("positions"),
     "Gemma4UnifiedForConditionalGeneration": Family("positions"),
     KIMI: Family("grid"),
+    "MiniMaxM3SparseForConditionalGeneration": Family("grid"),
     "Llama4ForConditionalGeneration": Family("tiles"),
 }
 # Their subclasses, such as Qwen3.5, put another language model behind the same image input.

@@ -9,8 +9,9 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.support.calls import failure
 from tests.support.image_chats import (
     Chat,
+    ask_together_and_alone,
+    chats_cut_everywhere,
     check_a_cached_part_of_an_image,
-    check_every_cut,
     picture,
 )
 from tests.support.router import Router
@@ -25,7 +26,8 @@ def servers(tmp_path_factory):
     """Started together, since a start keeps only one core busy."""
     directory = tmp_path_factory.mktemp("families")
     flags = ("--limit-mm-data-per-request", '{"image": 2}', "--enable-multimodal")
-    flags += ("--chunked-prefill-size", CHUNK)
+    # With a pool for the windows, only the last tokens of a prompt would stay cached.
+    flags += ("--chunked-prefill-size", CHUNK, "--disable-hybrid-swa-memory")
     with (
         Server(directory, "--model-path", tiny_gemma3_mm(), *flags) as gemma3,
         Server(directory, "--model-path", tiny_gemma4()) as gemma4,
@@ -52,7 +54,7 @@ def test_images_give_the_tokens_of_transformers(servers):
 
 def test_neither_a_chunk_nor_the_cache_cuts_an_images_attention_short(servers):
     server = servers[tiny_gemma3_mm].wait_ready()
-    check_every_cut(server, tiny_gemma3_mm(), CHUNK)
+    ask_together_and_alone(server, chats_cut_everywhere(tiny_gemma3_mm(), CHUNK))
     check_a_cached_part_of_an_image(server, tiny_gemma3_mm())
 
 

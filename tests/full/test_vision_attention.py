@@ -9,17 +9,19 @@ from safetensors.torch import load_file, save_file
 from tests.support.calls import failure
 from tests.support.image_chats import (
     Chat,
+    ask_together_and_alone,
+    chats_cut_everywhere,
     check_a_cached_part_of_an_image,
-    check_every_cut,
     picture,
 )
 from tests.support.server import Server
 from tests.support.vision_models import tiny_gemma3_mm, tiny_gemma4, tiny_llama4
 
+ONE_POOL = "--disable-hybrid-swa-memory"
 CASES = {
-    "pages": (tiny_gemma4, 80, ("--page-size", 16)),
-    "one pool, two ranks": (tiny_gemma3_mm, 24, ("--disable-hybrid-swa-memory", "--tp-size", 2)),
-    "mixed chunks": (tiny_gemma3_mm, 18, ("--enable-mixed-chunk",)),
+    "pages, and a pool for windows": (tiny_gemma4, 80, ("--page-size", 16)),
+    "two ranks": (tiny_gemma3_mm, 24, (ONE_POOL, "--tp-size", 2)),
+    "mixed chunks": (tiny_gemma3_mm, 18, (ONE_POOL, "--enable-mixed-chunk")),
 }
 
 
@@ -29,11 +31,13 @@ def test_images_give_the_answers_of_transformers(tmp_path, model, chunk, flags):
     with Server(
         tmp_path, "--model-path", model(), "--chunked-prefill-size", chunk, *flags
     ) as server:
-        server.wait_ready()
+        chats = chats_cut_everywhere(model(), chunk)
+        # Its window moves on, so that the two pools hand out different slots.
+        server.wait_ready().generate(tokens=300)
         # So that there are tokens to mix into the chunks.
         bystander = server.stream(tokens=1500)
         next(bystander)
-        check_every_cut(server, model(), chunk)
+        ask_together_and_alone(server, chats)
         bystander.cancel()
         check_a_cached_part_of_an_image(server, model())
 

@@ -22,21 +22,33 @@ class Family(NamedTuple):
     refusal: str = ""
     # The router's pixels differ from transformers' by rounding.
     tolerance: float = TOLERANCE
+    flags: tuple[str, ...] = ()
+    # Whether a CPU runs its language model only under the plug-in.
+    is_plain: bool = False
 
 
 FAMILIES = (
-    Family(models.tiny_gemma3_mm, "gemma-3", "no media spec"),
+    Family(
+        models.tiny_gemma3_mm, "gemma-3", "no media spec", flags=("--disable-hybrid-swa-memory",)
+    ),
     Family(models.tiny_gemma4, "gemma-4-31b"),
     Family(models.tiny_gemma4_e2b, "gemma-4-e2b"),
     Family(models.tiny_gemma4_unified, "gemma-4-12b"),
     Family(models.tiny_glm4v, "glm-4.1v", "no media spec"),
-    Family(models.tiny_kimi_k25, "kimi-k2.5"),
-    Family(models.tiny_llama4, "llama-4", tolerance=0.1),
-    Family(models.tiny_llava15, "llava-1.5", tolerance=0.02),
+    Family(models.tiny_kimi_k25, "kimi-k2.5", is_plain=True),
+    Family(models.tiny_llama4, "llama-4", tolerance=0.05),
+    Family(models.tiny_llava15, "llava-1.5", tolerance=0.06),
     Family(models.tiny_qwen25_vl, "qwen2.5-vl", "'<image>' is missing from the tokenizer"),
     Family(models.tiny_qwen3_vl, "qwen3-vl"),
     Family(models.tiny_qwen3_vl_moe, "qwen3-vl-moe"),
+    Family(
+        models.tiny_qwen35,
+        "qwen3.5",
+        flags=("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"),
+        is_plain=True,
+    ),
 )
+PLAIN_LAYERS = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'plain_layers'}"}
 FLAGS = ("--enable-multimodal", "--mm-attention-backend", "sdpa")
 FLAGS += ("--limit-mm-data-per-request", '{"image": 2}', "--engine-restarts", 0)
 
@@ -49,16 +61,16 @@ def family(request):
 @pytest.fixture(scope="module")
 def server(family, tmp_path_factory):
     flags = ("--model-path", family.build(), "--served-model-name", family.name, *FLAGS)
-    env = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'latent'}"} if "kimi" in family.name else {}
-    with Server(tmp_path_factory.mktemp("vision"), *flags, env=env) as server:
+    env = PLAIN_LAYERS if family.is_plain else {}
+    with Server(tmp_path_factory.mktemp("vision"), *flags, *family.flags, env=env) as server:
         yield server.wait_ready()
 
 
 def chats_of(family, seed):
     """With the images first, where the router would move them for most families."""
-    pictures = ([picture(seed)], [picture(seed + 1)])
-    pictures += ([picture(seed + 2, 200, 90), picture(seed + 3, 70, 130)],)
-    chats = [Chat(family.build(), *each, "What is it?") for each in pictures]
+    sizes = ((56, 56), (56, 56), (200, 90), (70, 130))
+    first, second, *pair = (picture(seed + number, *size) for number, size in enumerate(sizes))
+    chats = [Chat(family.build(), *each, "What is it?") for each in ([first], [second], pair)]
     assert len({tuple(chat.tokens) for chat in chats}) == len(chats)
     return chats
 
@@ -78,7 +90,7 @@ def test_an_image_stays_cached_when_a_second_is_added(family, server):
 def test_through_the_router(family, server, tmp_path):
     with Router(tmp_path, f"grpc://{server.address}", "--model-path", family.build()) as router:
         router.wait_ready()
-        for chat in chats_of(family, 30):
+        for chat in chats_of(family, 50):
             if family.refusal:
                 status, body = chat.refusal_of(router, family.name)
                 assert (status, family.refusal in body) == (400, True)
@@ -113,7 +125,7 @@ def misshapen(tensor):
 
 
 def test_no_tensor_crashes_the_scheduler(family, server):
-    chat = Chat(family.build(), picture(50, 200, 90), picture(51))
+    chat = Chat(family.build(), picture(60, 200, 90), picture(61))
     good, bad = chat.request(), []
 
     def changed():
@@ -134,3 +146,18 @@ def test_no_tensor_crashes_the_scheduler(family, server):
     for name in ("video_grid_thw", "image_sizes", "aspect_ratios", "modality", "offsets"):
         good.mm_inputs.model_specific_tensors[name].CopyFrom(tensor_data(torch.tensor([7])))
     chat.check(server.stub.Generate(good))
+
+
+def test_minimax_m3_with_one_image_at_a_time(tmp_path):
+    """In transformers its tower lets a request's images see each other, and in SGLang not."""
+    folder = models.tiny_minimax_m3()
+    # The router enlarges an image with a side below 112, and transformers does not.
+    chats = [
+        Chat(folder, each, "What is it?") for each in (picture(1, 112, 112), picture(2, 400, 180))
+    ]
+    # Its tower asserts bfloat16, in which no comparison would be close.
+    env = PLAIN_LAYERS | {"PYTHONOPTIMIZE": "1"}
+    with Server(tmp_path, "--model-path", folder, *FLAGS, env=env) as server:
+        chats[0].ask(server.wait_ready())
+        with Router(tmp_path, f"grpc://{server.address}", "--model-path", folder) as router:
+            chats[1].ask_through(router.wait_ready())

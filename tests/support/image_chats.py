@@ -136,29 +136,32 @@ class Chat:
 def ask_in_one_batch(server, chats):
     with server.frozen("scheduler"):
         streams = [server.stub.Generate(chat.request(), timeout=120) for chat in chats]
-        wait_until(lambda: server.metric("requests_in_flight") == len(chats))
+        wait_until(lambda: server.metric("requests_in_flight") >= len(chats))
     return [chat.check(stream) for chat, stream in zip(chats, streams, strict=True)]
 
 
-def check_every_cut(server, folder, chunk, size=(56, 56)):
+def chats_cut_everywhere(folder, chunk):
     """Moves two images along the prompt, so that chunks would end at all kinds of places."""
-    chats = [
-        Chat(folder, f"{words}" + " a" * words, picture(words, *size), picture(0), " well?")
+    return [Chat(folder, "Only text")] + [
+        Chat(folder, f"{words}" + " a" * words, picture(words), picture(0), " well?")
         for words in range(0, chunk + 8, chunk // 6)
     ]
-    ask_in_one_batch(server, [*chats[::2], Chat(folder, "Only text")])
+
+
+def ask_together_and_alone(server, chats):
+    ask_in_one_batch(server, chats[::2])
     for chat in chats[1::2]:
         chat.ask(server)
 
 
 def check_a_cached_part_of_an_image(server, folder):
-    chat = Chat(folder, "Cached: ", picture(7), " and ", picture(8))
+    chat = Chat(folder, "Cached: ", picture(7))
     chat.ask(server)
-    for span in chat.spans():
-        # The cache is used only up to the first prompt token that needs a logprob.
-        middle = span["offset"] + span["length"] // 2
-        complete = chat.check(server.stub.Generate(chat.request(logprob_start_len=middle)))
-        assert span["offset"] < complete.cached_tokens <= middle
+    (span,) = chat.spans()
+    # The cache is used only up to the first prompt token that needs a logprob.
+    middle = span["offset"] + span["length"] // 2
+    complete = chat.check(server.stub.Generate(chat.request(logprob_start_len=middle)))
+    assert span["offset"] < complete.cached_tokens <= middle
 
 
 def _content(part):

@@ -10,7 +10,7 @@ _TEXT = {"vocab_size": 50304, "max_position_embeddings": 2048, **TINY_DECODER}
 _GEMMA_TEXT = {
     **_TEXT,
     "head_dim": 64,
-    "num_key_value_heads": 1,
+    "num_attention_heads": 4,
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
@@ -49,9 +49,9 @@ def _save_processor(processor, image, folder):
     processor.image_processor.save_pretrained(folder)
 
 
-def _edit_tower_config(folder, **fields):
+def _edit_config(folder, part, **fields):
     config = json.loads((folder / "config.json").read_text())
-    config["vision_config"] |= fields
+    config[part] |= fields
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -82,7 +82,7 @@ def tiny_llava15(folder):
     _save_as_published(hf.LlavaForConditionalGeneration(config), folder)
     images = hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
     processor = hf.LlavaProcessor(images, tokenizer, 14, "default", num_additional_image_tokens=1)
-    _save_processor(processor, "<image>", folder)
+    _save_processor(processor, "<image>:", folder)
 
 
 @built_once
@@ -215,7 +215,7 @@ def tiny_gemma4_unified(folder):
             torch.nn.init.normal_(weight, std=0.5)
     model.save_pretrained(folder)
     # SGLang reads this from the file, and transformers derives it.
-    _edit_tower_config(folder, model_patch_size=config.vision_config.model_patch_size)
+    _edit_config(folder, "vision_config", model_patch_size=config.vision_config.model_patch_size)
     processor = hf.Gemma4UnifiedProcessor(
         hf.Gemma4UnifiedAudioFeatureExtractor(),
         hf.Gemma4UnifiedImageProcessor(max_soft_tokens=70),
@@ -312,9 +312,11 @@ def tiny_qwen3_vl_moe(folder):
 
 @built_once
 def tiny_qwen35(folder):
-    rope = _QWEN3_TEXT["rope_parameters"] | {"partial_rotary_factor": 1.0}
+    """Without linear layers, which need a GPU."""
+    rope = _QWEN3_TEXT["rope_parameters"] | {"mrope_section": [3, 3, 2]}
     text = {"head_dim": 64, "rope_parameters": rope, "full_attention_interval": 1}
     _qwen(folder, "Qwen3_5", text | {"layer_types": ["full_attention"] * 2}, {})
+    _edit_config(folder, "vision_config", deepstack_visual_indexes=[])
 
 
 @built_once
@@ -374,3 +376,37 @@ def tiny_kimi_k25(folder):
     _save_processor(
         processor, "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>", folder
     )
+
+
+@built_once
+def tiny_minimax_m3(folder):
+    """With dense layers only, since the sparse ones need a GPU."""
+    import transformers as hf
+
+    tokens = ["]<]image[>[", "]<]video[>[", "]<]start of image[>[", "]<]end of image[>["]
+    tokenizer = _tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": tokens})
+    image, video, *_ = tokenizer.convert_tokens_to_ids(tokens)
+    text = {"head_dim": 64, "rotary_dim": 32, "dense_intermediate_size": 256}
+    text |= {"mlp_layer_types": ["dense"] * 2, "layer_types": ["full_attention"] * 2}
+    config = hf.MiniMaxM3VLConfig(
+        text_config=_TEXT | text | {"partial_rotary_factor": 0.5},
+        vision_config=_TOWER | {"initializer_range": 0.1},
+        image_token_index=image,
+        video_token_index=video,
+        projector_hidden_size=128,
+    )
+    model = hf.MiniMaxM3SparseForConditionalGeneration(config)
+    _save_as_published(model, folder, {r"block_sparse_moe\.fc": "mlp.fc"})
+    # What SGLang reads from the file, and transformers takes for granted.
+    tower = {"position_embedding_type": "rope", "rope_mode": "3d", "vision_segment_max_frames": 4}
+    merging = {"spatial_merge_size": 2, "temporal_patch_size": 2}
+    _edit_config(folder, "vision_config", img_token_compression_config=merging, **tower)
+    norms = {"use_gemma_norm": True, "use_qk_norm": True, "qk_norm_type": "per_head"}
+    _edit_config(folder, "text_config", moe_layer_freq=[0, 0], hidden_act="swigluoai", **norms)
+    processor = hf.MiniMaxM3VLProcessor(
+        hf.MiniMaxM3VLImageProcessor(), tokenizer, hf.MiniMaxM3VLVideoProcessor()
+    )
+    _save_processor(processor, tokens[0], folder)
+    # SGLang and the router read this file, in the published form.
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": [672, 672]}))

@@ -4,15 +4,29 @@ from typing import Any
 
 from smg_grpc_servicer.sglang.patches.image_attention import attend_within_images
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.patches.window_cache import read_windows_from_their_pool
+from smg_grpc_servicer.sglang.versions import Sglang, installed_version
 from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_ways
 
 
 def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
+    # One may register the model's configuration.
+    sgl.load_plugins()
     config = sgl.ModelConfig.from_server_args(server_args)
-    model_type = config.hf_config.model_type
-    if model_type == "llama4" and sgl.resolving_view(server_args).device == "cpu":
+    args, model_type = sgl.resolving_view(server_args), config.hf_config.model_type
+    backends = (
+        args.attention_backend,
+        args.prefill_attention_backend,
+        args.decode_attention_backend,
+    )
+    if (
+        "torch_native" in backends
+        and not installed_version().startswith("0.")
+        and config.is_hybrid_swa
+    ):
+        read_windows_from_their_pool()
+    if model_type == "llama4" and args.device == "cpu":
         _keep_llama4s_rotation()
     if not config.is_multimodal:
         return

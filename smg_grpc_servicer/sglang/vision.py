@@ -47,6 +47,7 @@ def describe_vision(
         image_token_id=_image_token(hf_config),
         start_token_id=getattr(hf_config, "vision_start_token_id", None),
         max_images=_image_limit(args.limit_mm_data_per_request),
+        has_grid_positions=bool(config.model_is_mrope),
         needs_padded_prompt=family.needs_padded_prompt,
         needs_image_sizes=family.needs_image_sizes,
     )

@@ -33,6 +33,8 @@ def validate_images(
 ) -> Images | None:
     inputs = request.mm_inputs
     if not request.HasField("mm_inputs") or not inputs.ListFields():
+        if facts.disaggregation == "decode" and facts.vision is not None:
+            _refuse_images_without_grids(ids, facts.vision)
         return None
     if facts.vision is None:
         raise invalid(facts.text_only_reason or "mm_inputs needs a model that takes images")
@@ -64,6 +66,15 @@ def validate_images(
         # SGLang takes one request's for the whole batch.
         images.token_id = facts.vision.image_token_id
     return images
+
+
+def _refuse_images_without_grids(ids: list[int], vision: Vision) -> None:
+    """The KV cache comes without the positions, so the answer would be wrong with no error."""
+    if vision.has_grid_positions and vision.image_token_id in ids:
+        raise invalid(
+            "this model counts positions from an image's grid, so its decode server needs "
+            "mm_inputs too; router 1.13 sends them only to the prefill server"
+        )
 
 
 def _check_limits(spans: list[tuple[int, int]], ids: list[int], vision: Vision) -> None:

@@ -114,3 +114,13 @@ def test_a_tensor_that_the_model_does_not_read_stays_out_of_the_scheduler():
 
 def test_a_grid_longer_than_the_towers_table_of_positions_is_refused():
     assert "4096 patches a side" in refusal(validate_image, model_specific_tensors=grid(1, 2, 8194))
+
+
+def test_a_decode_server_needs_the_grids_that_its_positions_follow():
+    def on_decode(prompt, **fields):
+        facts = {"vision": model(4, 6, merge_size=2, **fields), "disaggregation": "decode"}
+        return validate(facts, prompt=prompt)
+
+    assert "needs mm_inputs too" in refusal(on_decode, [1, PATCH, 2], has_grid_positions=True)
+    assert on_decode([1, 2], has_grid_positions=True).images is None
+    assert on_decode([1, PATCH, 2]).images is None

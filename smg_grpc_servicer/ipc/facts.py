@@ -45,6 +45,8 @@ class Vision(msgspec.Struct, kw_only=True):
     merge_size: int | None = None
     # In patches. Most towers' tables of positions end at 8,192, and their processors stop at 3,620.
     longest_side: int = 4096
+    # Whether the positions of later tokens depend on the rows and columns of an image.
+    has_grid_positions: bool = False
     # Whether every image or tile has the sample's shape and token count.
     fixed_size: bool = False
     tiling: Tiling | None = None

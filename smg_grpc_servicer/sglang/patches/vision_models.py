@@ -11,10 +11,20 @@ from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_way
 
 def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
+    # One may register the model's configuration.
+    sgl.load_plugins()
     config = sgl.ModelConfig.from_server_args(server_args)
     args, model_type = sgl.resolving_view(server_args), config.hf_config.model_type
-    backends = (args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend)
-    if "torch_native" in backends and not installed_version().startswith("0.") and config.is_hybrid_swa:
+    backends = (
+        args.attention_backend,
+        args.prefill_attention_backend,
+        args.decode_attention_backend,
+    )
+    if (
+        "torch_native" in backends
+        and not installed_version().startswith("0.")
+        and config.is_hybrid_swa
+    ):
         read_windows_from_their_pool()
     if model_type == "llama4" and args.device == "cpu":
         _keep_llama4s_rotation()

@@ -113,6 +113,8 @@ class Chat:
             temperature=0,
             logprobs=True,
             skip_special_tokens=False,
+            # For some families the router would take the whole answer for reasoning.
+            separate_reasoning=False,
         )
 
     def ask_through(self, router, name=None, tolerance=TOLERANCE):
@@ -122,7 +124,7 @@ class Chat:
             pytest.fail(f"{error.code}: {error.read().decode()}")
         (choice,) = reply["choices"]
         assert reply["usage"]["prompt_tokens"] == len(self.ids)
-        assert choice["message"]["content"] == self.processor.decode(self.tokens)
+        assert choice["message"]["content"] == self.processor.decode(self.tokens), choice
         logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
         assert logprobs == pytest.approx(self.logprobs, abs=tolerance)
 

@@ -396,7 +396,8 @@ def tiny_minimax_m3(folder):
         video_token_index=video,
         projector_hidden_size=128,
     )
-    hf.MiniMaxM3SparseForConditionalGeneration(config).save_pretrained(folder)
+    model = hf.MiniMaxM3SparseForConditionalGeneration(config)
+    _save_as_published(model, folder, {r"block_sparse_moe\.fc": "mlp.fc"})
     # What SGLang reads from the file, and transformers takes for granted.
     tower = {"position_embedding_type": "rope", "rope_mode": "3d", "vision_segment_max_frames": 4}
     merging = {"spatial_merge_size": 2, "temporal_patch_size": 2}

@@ -11,6 +11,8 @@ from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_way
 
 def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
+    # One may register the model's configuration.
+    sgl.load_plugins()
     config = sgl.ModelConfig.from_server_args(server_args)
     args, model_type = sgl.resolving_view(server_args), config.hf_config.model_type
     backends = (

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.contenders import OURS
 from benchmarks.load import metered, resident_mib, run_streams
-from smg_grpc_servicer.recovery.kept import Kept
+from smg_grpc_servicer.worker.requests.kept import Kept
 from smg_grpc_servicer.worker.validation import Revalidator
 from tests.scripted.engine import scripted_facts
 from tests.scripted.server import ScriptedServer

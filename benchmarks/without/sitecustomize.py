@@ -16,7 +16,7 @@ def switch(number, frame):
     corks._set = _originals.setdefault("set", corks._set)
     if trick == "corks":
         corks._set = lambda self, corked: None
-    stream = sys.modules["smg_grpc_servicer.worker.streams"].Stream
+    stream = sys.modules["smg_grpc_servicer.worker.requests.streams"].Stream
     never_set = property(lambda self: None, lambda self, value: None)
     stream.send_at_once = never_set if trick == "the eager writer" else None
     for thread in set(threading.enumerate()) - {threading.main_thread()}:

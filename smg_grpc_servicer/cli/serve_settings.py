@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from smg_grpc_servicer.cli.serve_flags import (
+from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
+from smg_grpc_servicer.flags import (
     HIDDEN_FLAGS,
     OWN_FLAGS,
     SHARED_FLAGS,
@@ -14,7 +15,6 @@ from smg_grpc_servicer.cli.serve_flags import (
     environment_variable,
     parse_switch,
 )
-from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
 from smg_grpc_servicer.settings import Settings
 
 logger = logging.getLogger(__name__)

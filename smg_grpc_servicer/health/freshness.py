@@ -2,7 +2,7 @@
 
 import math
 
-from smg_grpc_servicer.health.pauses import PauseDetector
+from smg_grpc_servicer.health.gaps import PauseDetector
 from smg_grpc_servicer.health.verdicts import Verdict
 
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from smg_grpc_servicer.health.evidence import RankEvidence
+from smg_grpc_servicer.health.gaps import PauseDetector
 from smg_grpc_servicer.health.lifecycle import Lifecycle
-from smg_grpc_servicer.health.pauses import PauseDetector
 from smg_grpc_servicer.health.verdicts import (
     RankVerdict,
     Timeouts,

@@ -19,16 +19,16 @@ from smg_grpc_servicer.ipc.link import Link, connect, listen
 from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
 from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
-from smg_grpc_servicer.manager.importing import (
+from smg_grpc_servicer.manager.manager import RequestManager
+from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.shm import args_segment
+from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
+from smg_grpc_servicer.standby.handover import is_standby, wait_for_turn
+from smg_grpc_servicer.standby.importing import (
     postpone_collections,
     resume_collections,
     settle_heap,
 )
-from smg_grpc_servicer.manager.manager import RequestManager
-from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
-from smg_grpc_servicer.shm import args_segment
-from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
 
 logger = logging.getLogger(__package__)
 

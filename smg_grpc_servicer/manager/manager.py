@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError, cannot, invalid, quoted
-from smg_grpc_servicer.health.pauses import PauseDetector
+from smg_grpc_servicer.health.gaps import PauseDetector
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.answering import Answerer
 from smg_grpc_servicer.ipc.calls import Call, Identify, Operation, Result, ToManager

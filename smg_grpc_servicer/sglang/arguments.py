@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from smg_grpc_servicer.cli.serve_flags import parse_switch
 from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.flags import parse_switch
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang.versions import Sglang

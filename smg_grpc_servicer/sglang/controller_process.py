@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.manager.importing import resume_collections
-from smg_grpc_servicer.manager.spares import Spares, own_spares
-from smg_grpc_servicer.sglang import ahead
+from smg_grpc_servicer.sglang import spare_plan
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.load_samples import leave_collecting_to_the_front_end
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
+from smg_grpc_servicer.standby.importing import resume_collections
+from smg_grpc_servicer.standby.spares import Spares, own_spares
 
 CONTROLLER_NAME = "data-parallel controller"
 
@@ -28,10 +28,10 @@ class ControllerMain:
         data_parallel_controller.run_data_parallel_controller_process(**arguments)
 
     def _use_spares(self, module: Any) -> None:
-        spares = own_spares() or Spares([], ahead.preload, self.instance.runtime_dir)
+        spares = own_spares() or Spares([], spare_plan.preload, self.instance.runtime_dir)
         replace(module, "mp", spares.in_place_of_multiprocessing(lambda target: "scheduler"))
 
         @wrap(module.DataParallelController, "__init__")
         def then_finish(start: Any, *args: Any, **kwargs: Any) -> None:
             start(*args, **kwargs)
-            ahead.finish_starting(self.instance, spares, "controller")
+            spare_plan.finish_starting(self.instance, spares, "controller")

@@ -13,12 +13,8 @@ from typing import Any
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
-from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.manager.spares import Spares
-from smg_grpc_servicer.manager.turn import is_standby, wait_for_turn
-from smg_grpc_servicer.manager.variables import with_variables
-from smg_grpc_servicer.sglang import ahead, arguments, cpu, flag_policy, needed_flags, versions
+from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, spare_plan, versions
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
@@ -30,6 +26,10 @@ from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.shm.names import semaphore_prefix
+from smg_grpc_servicer.standby.handover import is_standby, wait_for_turn
+from smg_grpc_servicer.standby.importing import resume_collections
+from smg_grpc_servicer.standby.spares import Spares
+from smg_grpc_servicer.standby.variables import with_variables
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def launch(instance: Instance) -> SglangEngine:
     # Names the semaphores in /dev/shm, here and in every process spawned from here.
     prefix = semaphore_prefix(instance.id, os.getpgrp()).removesuffix("-")
     multiprocessing.current_process()._config["semprefix"] = f"/{prefix}"  # type: ignore[attr-defined]
-    spares = ahead.start_spares(instance, version)
+    spares = spare_plan.start_spares(instance, version)
     if settings.engine_args_fd is None:
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
     # This process runs no model. SGLang's decorators would import 45 MiB of torch's compiler.
@@ -128,7 +128,7 @@ def _start_schedulers(
         launched, processes = sgl.Engine._launch_scheduler_processes(server_args, port_args, main)
     finally:
         os.environ["TMPDIR"] = tempfile.tempdir = main.temp_dir
-    ahead.finish_starting(instance, spares, "manager")
+    spare_plan.finish_starting(instance, spares, "manager")
     # Each scheduler names itself once it has imported SGLang; until then it is watched by pid.
     for position, process in enumerate(processes):
         if position == 0 and versions.dp_rank_count(sgl) > 1:

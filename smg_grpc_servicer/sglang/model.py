@@ -14,12 +14,12 @@ import msgspec
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
+from smg_grpc_servicer.limits.preferred import check_preferred, parse_preferred
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.checkpoints import shape_of
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import family_of
-from smg_grpc_servicer.worker.preferred import check_preferred, parse_preferred
 
 logger = logging.getLogger(__name__)
 

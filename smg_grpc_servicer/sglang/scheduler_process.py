@@ -8,11 +8,10 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.batch_record import BatchRecord
 from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
-from smg_grpc_servicer.manager.importing import resume_collections
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.recovery.batch_record import BatchRecord
 from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
 from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
 from smg_grpc_servicer.sglang.patches.batches import record_batches
@@ -29,6 +28,7 @@ from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
 from smg_grpc_servicer.sglang.patches.weight_updates import answer_for_all
 from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
+from smg_grpc_servicer.standby.importing import resume_collections
 
 # xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
 # overflow kills the scheduler, and SGLang's own 64 MiB is barely enough, if the ulimit allows it.

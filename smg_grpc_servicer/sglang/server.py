@@ -10,7 +10,7 @@ import sys
 import tempfile
 from typing import Any, NoReturn
 
-from smg_grpc_servicer.cli.serve_flags import PARSED_ARGS_FLAG, SHARED_FLAGS, environment_variable
+from smg_grpc_servicer.flags import PARSED_ARGS_FLAG, SHARED_FLAGS, environment_variable
 
 
 async def serve_grpc(

@@ -19,7 +19,7 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import AdminOperation, Result
 from smg_grpc_servicer.rpc.auth import authorize
-from smg_grpc_servicer.supervisor.doorman import Doorman
+from smg_grpc_servicer.supervisor.connection_limiter import Doorman
 from smg_grpc_servicer.supervisor.metrics import engine_metrics
 
 T = TypeVar("T")

@@ -18,10 +18,10 @@ from smg_grpc_servicer.health.evidence import Load, RankEvidence
 from smg_grpc_servicer.health.lifecycle import Phase
 from smg_grpc_servicer.health.verdicts import RankState
 from smg_grpc_servicer.ipc.reports import WarmupState
-from smg_grpc_servicer.observability.episodes import Episodes
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
-from smg_grpc_servicer.recovery.restarts import Restarts
 from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
+from smg_grpc_servicer.supervisor.engine.restarts import Restarts
+from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 
 _PREFIX = "smg_servicer_"

@@ -11,10 +11,10 @@ from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts, Verdict
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
 from smg_grpc_servicer.logs import dropped_log_lines
-from smg_grpc_servicer.observability.queues import queue_depths
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
+from smg_grpc_servicer.supervisor.queues import queue_depths
 
 
 class Monitor:

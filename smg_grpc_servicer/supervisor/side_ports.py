@@ -17,7 +17,7 @@ from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
-from smg_grpc_servicer.supervisor.doorman import Doorman
+from smg_grpc_servicer.supervisor.connection_limiter import Doorman
 from smg_grpc_servicer.supervisor.http import MetricsServer
 
 _MOST_HEALTH_CLIENTS = 2048

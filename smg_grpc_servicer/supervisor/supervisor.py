@@ -8,26 +8,26 @@ import time
 
 from prometheus_client.core import Metric
 
-from smg_grpc_servicer.control.admin import Admin
 from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc import reports
 from smg_grpc_servicer.ipc.link import Link, listen
-from smg_grpc_servicer.observability.episodes import Episodes
-from smg_grpc_servicer.observability.front_end import front_end_metrics
-from smg_grpc_servicer.observability.history import History
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
-from smg_grpc_servicer.recovery.engines import Engines
-from smg_grpc_servicer.recovery.restarts import Incident, Restarts
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.shm.describe import describe_shm
-from smg_grpc_servicer.supervisor.ending import Ending
+from smg_grpc_servicer.supervisor.admin import Admin
+from smg_grpc_servicer.supervisor.engine.engines import Engines
+from smg_grpc_servicer.supervisor.engine.restarts import Incident, Restarts
+from smg_grpc_servicer.supervisor.episodes import Episodes
+from smg_grpc_servicer.supervisor.front_end_metrics import front_end_metrics
+from smg_grpc_servicer.supervisor.history import History
 from smg_grpc_servicer.supervisor.metrics import load_metrics, own_metrics, recovery_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
 from smg_grpc_servicer.supervisor.processes import Process, Processes
 from smg_grpc_servicer.supervisor.runtime_files import RuntimeFiles
+from smg_grpc_servicer.supervisor.shutdown import Ending
 from smg_grpc_servicer.supervisor.side_ports import SidePorts
 
 # Seconds that the kernel gets to end what is killed.

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts, SampleImage, Vision
 from smg_grpc_servicer.ipc.work import ImagePart, Images, Tensor
-from smg_grpc_servicer.worker.checks import check_range, check_size
+from smg_grpc_servicer.limits.checks import check_range, check_size
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "uint32": 4}
 _INTEGER_TYPECODES = {"int64": "q", "uint32": "I"}

@@ -10,8 +10,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.reports import Bulletin
+from smg_grpc_servicer.limits.checks import check_range
 from smg_grpc_servicer.shm.names import shm_namespace_id
-from smg_grpc_servicer.worker.checks import check_range
 
 # What a request calls each section, and its field.
 _SECTIONS = {

@@ -17,15 +17,15 @@ from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.ipc.reports import AbortHeld, Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.limits import message_size
-from smg_grpc_servicer.observability.request_log import RequestLog
+from smg_grpc_servicer.limits.checks import check_range
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.worker import info
-from smg_grpc_servicer.worker.checks import check_range
 from smg_grpc_servicer.worker.corks import Corks
-from smg_grpc_servicer.worker.inference import Inference
 from smg_grpc_servicer.worker.kv_events import event_batch
+from smg_grpc_servicer.worker.requests.inference import Inference
+from smg_grpc_servicer.worker.requests.request_log import RequestLog
 from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
 
 _TRACE_HEADERS = ("traceparent", "tracestate")

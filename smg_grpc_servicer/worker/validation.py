@@ -8,11 +8,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Bootstrap, Embed, Generate
+from smg_grpc_servicer.limits.checks import check_range, check_size, checked_token_ids
+from smg_grpc_servicer.limits.preferred import with_preferred
+from smg_grpc_servicer.limits.sampling import sample_count, sampling_options
 from smg_grpc_servicer.limits.truncation import kept_ranges
-from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
 from smg_grpc_servicer.worker.images import validate_images
-from smg_grpc_servicer.worker.preferred import with_preferred
-from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
 
 MAX_ID_CHARACTERS = 1024
 # Texts are tokenized in the request manager, which must not be kept from its other work.

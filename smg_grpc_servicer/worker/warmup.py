@@ -15,7 +15,7 @@ from smg_grpc_servicer.errors import FatalError, RequestError, one_line
 from smg_grpc_servicer.ipc.reports import Warmup
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.args_segment import try_lock
-from smg_grpc_servicer.worker.inference import Inference
+from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.warmup_plan import Step, build_request
 
 logger = logging.getLogger(__name__)

@@ -29,9 +29,7 @@ from smg_grpc_servicer.ipc.reports import (
 )
 from smg_grpc_servicer.limits.message_size import received_bytes
 from smg_grpc_servicer.logs import configure_logging, dropped_log_lines, set_level
-from smg_grpc_servicer.observability.front_end import FrontEndMeter
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
-from smg_grpc_servicer.recovery.holder import Holder
 from smg_grpc_servicer.rpc.auth import guards
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
@@ -43,9 +41,11 @@ from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.signals import ENDING_SIGNALS
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import Corks
-from smg_grpc_servicer.worker.inference import Inference
+from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
+from smg_grpc_servicer.worker.requests.holder import Holder
+from smg_grpc_servicer.worker.requests.inference import Inference
+from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
-from smg_grpc_servicer.worker.streams import Streams
 from smg_grpc_servicer.worker.tuning import HeapTrimmer, new_threads_do_not_preempt
 from smg_grpc_servicer.worker.warmup import WarmupRunner
 from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from smg_grpc_servicer.cli.serve_flags import SHARED_FLAGS
 from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.flags import SHARED_FLAGS
 from smg_grpc_servicer.sglang import flag_policy
 from smg_grpc_servicer.sglang.versions import import_sglang
 

@@ -16,8 +16,8 @@ from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
 from smg_grpc_servicer.ipc.reports import EngineProcess
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.manager.turn import wait_for_turn
 from smg_grpc_servicer.manager.zmq_reader import read_forever
+from smg_grpc_servicer.standby.handover import wait_for_turn
 from tests.scripted.scheduler import VOCAB_SIZE, expected_tokens, spawn
 
 CONTEXT_LENGTH = 100_000

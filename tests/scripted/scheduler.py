@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from smg_grpc_servicer.recovery.batch_record import BatchRecord
+from smg_grpc_servicer.ipc.batch_record import BatchRecord
 
 VOCAB_SIZE = 1000
 PREFILL_CHUNK = 64

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from smg_grpc_servicer.cli.serve_flags import OWN_FLAGS, SHARED_FLAGS
 from smg_grpc_servicer.cli.serve_settings import parse_settings
+from smg_grpc_servicer.flags import OWN_FLAGS, SHARED_FLAGS
 from tests.support.docs import example
 from tests.support.server import ROOT
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from smg_grpc_servicer.recovery.batch_record import BatchRecord
+from smg_grpc_servicer.ipc.batch_record import BatchRecord
 from smg_grpc_servicer.sglang.patches.patching import wrap
 from smg_grpc_servicer.sglang.versions import Sglang
 

@@ -24,8 +24,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from smg_grpc_servicer.manager.variables import with_variables
 from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
+from smg_grpc_servicer.standby.variables import with_variables
 
 logger = logging.getLogger(__name__)
 

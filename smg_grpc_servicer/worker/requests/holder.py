@@ -9,11 +9,15 @@ from smg_grpc_servicer.health.verdicts import restarting
 from smg_grpc_servicer.ipc.reports import Blame, Bulletin, EngineLost, Release
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.recovery import policy
-from smg_grpc_servicer.recovery.kept import fingerprint, tokens_held_back, why_not_continuable
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.stats import Tally
-from smg_grpc_servicer.worker.inference import Inference, blamed
-from smg_grpc_servicer.worker.streams import Stream, Streams
+from smg_grpc_servicer.worker.requests.inference import Inference, blamed
+from smg_grpc_servicer.worker.requests.kept import (
+    fingerprint,
+    tokens_held_back,
+    why_not_continuable,
+)
+from smg_grpc_servicer.worker.requests.streams import Stream, Streams
 
 _LOOK_AT_A_TRIAL_EVERY = 0.005
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.verdicts import RankVerdict
-from smg_grpc_servicer.observability.history import Event, History
+from smg_grpc_servicer.supervisor.history import Event, History
 
 _STUCK = ("stalled", "hung")
 

@@ -2,7 +2,7 @@ import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.errors import FatalError
-from smg_grpc_servicer.worker.preferred import check_preferred, parse_preferred
+from smg_grpc_servicer.limits.preferred import check_preferred, parse_preferred
 from smg_grpc_servicer.worker.validation import validate_generate
 from tests.scripted.engine import scripted_facts
 

@@ -9,15 +9,15 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.limits.copies import check_copies
-from smg_grpc_servicer.observability.request_log import Record
-from smg_grpc_servicer.recovery.kept import Kept, fingerprint
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
-from smg_grpc_servicer.worker.responses import write_responses
-from smg_grpc_servicer.worker.streams import Stream, Streams
+from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint
+from smg_grpc_servicer.worker.requests.request_log import Record
+from smg_grpc_servicer.worker.requests.responses import write_responses
+from smg_grpc_servicer.worker.requests.streams import Stream, Streams
 from smg_grpc_servicer.worker.validation import Revalidator, validate_embed, validate_generate
 
 

@@ -12,12 +12,12 @@ from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.health.verdicts import restarting
 from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.batch_record import read_batches
 from smg_grpc_servicer.ipc.reports import Blame, Bulletin, EngineLost, Release
-from smg_grpc_servicer.observability.history import History
 from smg_grpc_servicer.proto.status_pb2 import RecoveryStatus
 from smg_grpc_servicer.recovery import policy
-from smg_grpc_servicer.recovery.batch_record import read_batches
-from smg_grpc_servicer.recovery.engines import Engines
+from smg_grpc_servicer.supervisor.engine.engines import Engines
+from smg_grpc_servicer.supervisor.history import History
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.waiting import wait_for
 

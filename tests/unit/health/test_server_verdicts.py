@@ -8,7 +8,7 @@ from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.freshness import Freshness
 from smg_grpc_servicer.health.server import ServerWatch, refusal, worker_is_lost
 from smg_grpc_servicer.health.verdicts import Timeouts
-from tests.unit.test_verdicts import SERVED, lifecycle_through
+from tests.unit.health.test_verdicts import SERVED, lifecycle_through
 
 TIMEOUTS = Timeouts(stall=10, hang=180)
 TICK = 0.25

@@ -13,7 +13,7 @@ from smg_grpc_servicer.rpc.request_size import check_request_size
 from smg_grpc_servicer.worker.validation import validate_embed, validate_generate
 from tests.scripted.engine import scripted_facts
 from tests.support.calls import generate_request
-from tests.unit.test_validation import refusal
+from tests.unit.worker.test_validation import refusal
 
 
 def validate(facts=None, **fields):

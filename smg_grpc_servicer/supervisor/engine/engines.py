@@ -10,9 +10,9 @@ from pathlib import Path
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import Carryover, Failure
-from smg_grpc_servicer.manager.turn import STANDBY_ARGUMENT
 from smg_grpc_servicer.shm.names import semaphore_prefix
 from smg_grpc_servicer.shm.sweep import instance_files
+from smg_grpc_servicer.standby.handover import STANDBY_ARGUMENT
 from smg_grpc_servicer.supervisor.processes import Process, Processes, is_stopped
 
 logger = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ import tracemalloc
 
 import pytest
 
-from smg_grpc_servicer.recovery.batch_record import BatchRecord, read_batches
-from smg_grpc_servicer.recovery.kept import Kept, fingerprint, why_not_continuable
+from smg_grpc_servicer.ipc.batch_record import BatchRecord, read_batches
 from smg_grpc_servicer.recovery.policy import Quarantine, RestartBudget, Suspicion, fate
+from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint, why_not_continuable
 from smg_grpc_servicer.worker.validation import Revalidator, validate_generate
 from tests.scripted.engine import scripted_facts
 from tests.support.calls import generate_request

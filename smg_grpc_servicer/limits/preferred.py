@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import FatalError, RequestError
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import CONSTRAINT_OPTIONS
-from smg_grpc_servicer.worker.sampling import sample_count, sampling_options
+from smg_grpc_servicer.limits.sampling import sample_count, sampling_options
 
 FLAG = "--preferred-sampling-params"
 _FILLED_HERE = (

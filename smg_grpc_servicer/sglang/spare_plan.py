@@ -15,10 +15,10 @@ from pathlib import Path
 import msgspec
 
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.manager.importing import resume_collections
-from smg_grpc_servicer.manager.spares import Recipe, Role, Spares
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang import arguments, cpu, versions
+from smg_grpc_servicer.standby.importing import resume_collections
+from smg_grpc_servicer.standby.spares import Recipe, Role, Spares
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 # What SGLang sets for its children unless the operator has.

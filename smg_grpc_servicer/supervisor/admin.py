@@ -17,8 +17,8 @@ from smg_grpc_servicer.ipc.calls import AdminOperation, Operation, Result
 from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.ipc.reports import Bulletin, Steered
 from smg_grpc_servicer.logs import set_level
-from smg_grpc_servicer.observability.history import History
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
+from smg_grpc_servicer.supervisor.history import History
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.waiting import wait_for
 

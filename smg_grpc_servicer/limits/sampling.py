@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import CONSTRAINT_OPTIONS, MAX_CONSTRAINT_CHARACTERS
-from smg_grpc_servicer.worker.checks import check_range, check_size, checked_token_ids
+from smg_grpc_servicer.limits.checks import check_range, check_size, checked_token_ids
 
 MAX_SAMPLES = 128
 MAX_STOPS = 32

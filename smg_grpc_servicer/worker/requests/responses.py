@@ -5,8 +5,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.work import Finish
 from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
-from smg_grpc_servicer.worker.logprobs import in_a_chunk
-from smg_grpc_servicer.worker.streams import Sample, Stream
+from smg_grpc_servicer.worker.requests.logprobs import in_a_chunk
+from smg_grpc_servicer.worker.requests.streams import Sample, Stream
 
 # The router takes no larger response, and neither does a gRPC client by default.
 LARGEST_RESPONSE_BYTES = 4 << 20

@@ -15,11 +15,11 @@ from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row, scheduler_id
 from smg_grpc_servicer.limits.unread import UnreadStreams
-from smg_grpc_servicer.observability.front_end import FrontEndMeter
-from smg_grpc_servicer.recovery.kept import Kept
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
-from smg_grpc_servicer.worker.logprobs import encode_input_logprobs, encode_output_logprobs
+from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
+from smg_grpc_servicer.worker.requests.kept import Kept
+from smg_grpc_servicer.worker.requests.logprobs import encode_input_logprobs, encode_output_logprobs
 
 _CHUNK_BYTES = 1 << 20
 

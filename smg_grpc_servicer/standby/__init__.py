@@ -1,0 +1,1 @@
+"""Processes that import ahead of need: spares, and the engine that waits to take over."""

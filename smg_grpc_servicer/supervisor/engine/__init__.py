@@ -1,0 +1,1 @@
+"""The supervisor's care of the engine: its runs, their restarts, and what they should hold."""

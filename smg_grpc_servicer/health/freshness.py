@@ -2,7 +2,7 @@
 
 import math
 
-from smg_grpc_servicer.health.gaps import PauseDetector
+from smg_grpc_servicer.health.gaps import GapDetector
 from smg_grpc_servicer.health.verdicts import Verdict
 
 
@@ -11,7 +11,7 @@ class Freshness:
         self._stale_after = stale_after
         # Seconds between two calls of `has_expired`, at the most.
         self.look_every = min(1.0, stale_after / 4)
-        self._pauses = PauseDetector(self.look_every, stale_after, now)
+        self._gaps = GapDetector(self.look_every, stale_after, now)
         self._decided_at = math.inf
         self._resumed_at = -math.inf
 
@@ -19,9 +19,9 @@ class Freshness:
         self._decided_at = decided_at
 
     def has_expired(self, now: float) -> bool:
-        # After a pause of our own the supervisor gets the whole time again: it may have been
-        # paused too, or its newer verdicts may lie unread.
-        if self._pauses.tick(now):
+        # After a gap in our own running the supervisor gets the whole time again: it may
+        # have had one too, or its newer verdicts may lie unread.
+        if self._gaps.tick(now):
             self._resumed_at = now
         return now - max(self._decided_at, self._resumed_at) > self._stale_after
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from smg_grpc_servicer.health.evidence import RankEvidence
-from smg_grpc_servicer.health.gaps import PauseDetector
+from smg_grpc_servicer.health.gaps import GapDetector
 from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.verdicts import (
     RankVerdict,
@@ -34,18 +34,18 @@ class ServerWatch:
 
     def __init__(self, timeouts: Timeouts, tick: float, now: float) -> None:
         self._timeouts = timeouts
-        self._pauses = PauseDetector(tick, timeouts.stall, now)
-        # The pauses of our own process since the request manager's last report, and their end.
-        self._paused_for, self._resumed_at = 0.0, now
+        self._gaps = GapDetector(tick, timeouts.stall, now)
+        # The gaps in our own running since the request manager's last report, and their end.
+        self._missed, self._resumed_at = 0.0, now
         self._workerless_since: float | None = None
 
     def tick(self, reported_at: float, now: float) -> None:
         if reported_at >= self._resumed_at:
-            self._paused_for = 0.0
-        if pause := self._pauses.tick(now):
-            self._paused_for, self._resumed_at = self._paused_for + pause, now
+            self._missed = 0.0
+        if gap := self._gaps.tick(now):
+            self._missed, self._resumed_at = self._missed + gap, now
             if self._workerless_since is not None:
-                self._workerless_since = min(now, self._workerless_since + pause)
+                self._workerless_since = min(now, self._workerless_since + gap)
 
     def saw_workers(self, lifecycle: Lifecycle, now: float, *, can_serve: bool) -> None:
         if can_serve or lifecycle.phase != "serving":
@@ -75,10 +75,10 @@ class ServerWatch:
         return Judgement(ranks, services, worst)
 
     def _unwatched(self, reported_at: float, now: float) -> float:
-        """For how long since that report we were paused, and perhaps everyone else with us."""
-        latest = self._pauses.pause_before(now)
+        """For how long since that report we did not run, and perhaps everyone else with us."""
+        latest = self._gaps.gap_before(now)
         resumed_at = now if latest else self._resumed_at
-        return max(0.0, min(self._paused_for + latest, resumed_at - reported_at))
+        return max(0.0, min(self._missed + latest, resumed_at - reported_at))
 
     def _judge_rank(
         self,
@@ -103,7 +103,7 @@ class ServerWatch:
     def _worker_troubles(self, now: float) -> list[Trouble]:
         if self._workerless_since is None:
             return []
-        without = now - self._pauses.pause_before(now) - self._workerless_since
+        without = now - self._gaps.gap_before(now) - self._workerless_since
         state = overdue_state(without, self._timeouts) or "stalled"
         return [Trouble(state, "no worker is warm and answering")]
 

@@ -122,7 +122,7 @@ class RankTracker:
             self._excuse(now - maintenance.since, now)
 
     def was_not_watched(self, seconds: float, now: float) -> None:
-        """Our own process has been paused for this long."""
+        """Our own process has not run for this long."""
         if (maintenance := self.evidence.maintenance) is not None:
             maintenance.since += seconds
             maintenance.until += seconds

@@ -89,7 +89,7 @@ class Carryover(msgspec.Struct, tag=True):
         return self.adapters is not None
 
 
-class AwaitingTurn(msgspec.Struct, tag=True):
+class AwaitingHandover(msgspec.Struct, tag=True):
     """A request manager has imported all it needs. The answer, at its turn, is a Carryover."""
 
     group: int
@@ -204,5 +204,5 @@ class Stop(msgspec.Struct, tag=True):
 
 FromEngine = EngineProcess | EngineLoaded | EngineReport | Failure
 FromWorker = Hello | WorkerReport | Blame | AbortHeld
-ToSupervisor: Any = FromEngine | FromWorker | Carryover | AwaitingTurn | ControlEnded
+ToSupervisor: Any = FromEngine | FromWorker | Carryover | AwaitingHandover | ControlEnded
 FromSupervisor: Any = Welcome | EngineLoaded | EngineLost | Bulletin | AbortHeld | Warmed | Stop

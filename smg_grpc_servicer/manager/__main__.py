@@ -23,7 +23,7 @@ from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
-from smg_grpc_servicer.standby.handover import is_standby, wait_for_turn
+from smg_grpc_servicer.standby.handover import is_standby, wait_for_handover
 from smg_grpc_servicer.standby.importing import (
     postpone_collections,
     resume_collections,
@@ -55,7 +55,7 @@ async def serve(instance: Instance, engine: Engine) -> None:
     orders: dict[object, Callable[[], None]] = {Warmed: manager.on_warmed, Stop: engine.shut_down}
     await connect(instance.supervisor_socket, supervisor)
     engine.start(manager)
-    await manager.restore(wait_for_turn(instance))
+    await manager.restore(wait_for_handover(instance))
     await listen(instance.manager_socket, manager.accept)
     supervisor.send(manager.step())
     supervisor.send(EngineLoaded(engine.facts, os.getpgrp()))

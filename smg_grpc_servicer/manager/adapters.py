@@ -96,7 +96,7 @@ class Adapters:
         try:
             # Before taking a turn: its streams can last for minutes.
             await self._table.adapter_unused(order.lora_id)
-            result = await self._control.in_turn(order, lambda: self._control.broadcast(order))
+            result = await self._control.when_free(order, lambda: self._control.broadcast(order))
         finally:
             del self._changing[adapter.lora_id]
         if not result.success:

@@ -44,7 +44,7 @@ class ControlCalls:
             await self._turn.acquire()
             return await asyncio.shield(self._start_turn(operation, steps))
 
-    async def in_turn(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
+    async def when_free(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
         """As `run`, however long the turn and the replies take to come."""
         await self._turn.acquire()
         return await self._start_turn(operation, steps)

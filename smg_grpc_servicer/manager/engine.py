@@ -75,6 +75,6 @@ class Engine(Protocol):
         """Ask the schedulers to exit."""
 
 
-# Blocks until the model has loaded. Raises FatalError. It calls `turn.wait_for_turn` before it
+# Blocks until the model has loaded. Raises FatalError. It calls `turn.wait_for_handover` before it
 # takes anything that a running engine holds.
 Launcher = Callable[[Instance], Engine]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError, cannot, invalid, quoted
-from smg_grpc_servicer.health.gaps import PauseDetector
+from smg_grpc_servicer.health.gaps import GapDetector
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.answering import Answerer
 from smg_grpc_servicer.ipc.calls import Call, Identify, Operation, Result, ToManager
@@ -45,7 +45,7 @@ class RequestManager:
         # A follower node has schedulers, but hears nothing from them.
         rank_count = 0 if settings.is_follower else engine.facts.dp_size
         self._ranks = Ranks(engine, rank_count, settings.stall_timeout, time.monotonic())
-        self._pauses = PauseDetector(settings.tick, settings.stall_timeout, time.monotonic())
+        self._gaps = GapDetector(settings.tick, settings.stall_timeout, time.monotonic())
         self._table = RequestTable(engine, settings.max_paused_requests)
         self._control = ControlCalls(engine, self._ranks, settings.control_timeout)
         self._adapters = Adapters(
@@ -74,7 +74,7 @@ class RequestManager:
 
     def on_warmed(self) -> None:
         self._engine.freeze_heaps()
-        pausing = self._control.in_turn(calls.Pause(), self._steering.pause_again)
+        pausing = self._control.when_free(calls.Pause(), self._steering.pause_again)
         self._pausing_again = asyncio.create_task(pausing)
 
     def accept(self) -> Link:
@@ -84,9 +84,9 @@ class RequestManager:
 
     def step(self) -> EngineReport:
         now = time.monotonic()
-        if pause := self._pauses.tick(now):
+        if gap := self._gaps.tick(now):
             for tracker in self._ranks.trackers:
-                tracker.was_not_watched(pause, now)
+                tracker.was_not_watched(gap, now)
         self._ranks.step(now)
         evidence = [tracker.evidence for tracker in self._ranks.trackers]
         table, dropped = self._table, dropped_log_lines()

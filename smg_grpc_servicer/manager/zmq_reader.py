@@ -7,7 +7,7 @@ from typing import cast
 import zmq
 
 # So that a flood of output cannot keep the loop from its other work.
-_MESSAGES_PER_TURN = 64
+_MESSAGES_AT_ONCE = 64
 _POLLIN = int(zmq.POLLIN)
 
 
@@ -17,7 +17,7 @@ def read_forever(socket: "zmq.Socket[bytes]", read_one: Callable[[], None]) -> N
 
     def drain() -> None:
         # The descriptor is edge-triggered: it fires again only once EVENTS has shown nothing.
-        for _ in range(_MESSAGES_PER_TURN):
+        for _ in range(_MESSAGES_AT_ONCE):
             if not cast(int, socket.getsockopt(zmq.EVENTS)) & _POLLIN:
                 return
             read_one()

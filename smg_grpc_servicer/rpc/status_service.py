@@ -24,7 +24,7 @@ class StatusService:
     ) -> None:
         self._ask_supervisor = ask_supervisor
         self._board = board
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
         self._describe_shm = describe_shm
 
     async def GetStatus(self, request: object, context: Context) -> ServerStatus:
@@ -35,7 +35,7 @@ class StatusService:
         while True:
             await context.write(self._board.status().SerializeToString())
             await watch.changed()
-            async with self._turn:
+            async with self._one_at_a_time:
                 await asyncio.sleep(_BETWEEN_WATCHERS)
 
     async def GetWarmupStatus(self, request: object, context: Context) -> WarmupStatus:

@@ -26,7 +26,7 @@ from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.versions import Sglang
 from smg_grpc_servicer.shm.names import semaphore_prefix
-from smg_grpc_servicer.standby.handover import is_standby, wait_for_turn
+from smg_grpc_servicer.standby.handover import is_standby, wait_for_handover
 from smg_grpc_servicer.standby.importing import resume_collections
 from smg_grpc_servicer.standby.spares import Spares
 from smg_grpc_servicer.standby.variables import with_variables
@@ -65,7 +65,7 @@ def launch(instance: Instance) -> SglangEngine:
         if is_standby():
             model.load_preprocessors()
             spares.wait_until_imported()
-        is_restart = wait_for_turn(instance).is_from_an_engine
+        is_restart = wait_for_handover(instance).is_from_an_engine
         is_prefill = model.args.disaggregation_mode == "prefill"
         noticed_at = fail_heartbeats(sgl) if is_restart and is_prefill else 0.0
         port_args, launched = _start_schedulers(sgl, server_args, instance, spares)

@@ -1,7 +1,7 @@
 """Stands before a side port, so that idle connections cannot use up the supervisor's descriptors.
 
 gRPC and Python's HTTP server can only refuse the newest connection, which is the probe. The
-doorman takes every connection, and closes the one that has been quiet longest.
+limiter takes every connection, and closes the one that has been quiet longest.
 """
 
 import asyncio
@@ -17,18 +17,18 @@ _BACKLOG = 4096
 _RETRY_ACCEPT_AFTER = 0.05
 
 # In the order of their last activity.
-_Guests = dict[asyncio.Task[None], None]
+_Connections = dict[asyncio.Task[None], None]
 
 
-class Doorman:
+class ConnectionLimiter:
     def __init__(self, host: str, port: int, inner_address: str, most: int) -> None:
         """Relays to the Unix socket at `inner_address`. Raises OSError if it cannot listen."""
         self._inner_address = inner_address
         self._loop = asyncio.get_running_loop()
         # A relayed connection takes three descriptors, and there are two side ports.
         self._most = max(1, min(most, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 12))
-        self._silent: _Guests = {}
-        self._talking: _Guests = {}
+        self._silent: _Connections = {}
+        self._talking: _Connections = {}
         listeners = _listen(host, port)
         self.port: int = listeners[0].getsockname()[1]
         self._accepting = [asyncio.create_task(self._accept(each)) for each in listeners]
@@ -46,52 +46,54 @@ class Doorman:
                 await asyncio.sleep(0)
 
     async def _serve(self, client: socket.socket) -> None:
-        guest = asyncio.current_task()
-        assert guest is not None
+        connection = asyncio.current_task()
+        assert connection is not None
         try:
             with client, contextlib.suppress(OSError):
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 if greeting := await self._loop.sock_recv(client, 1 << 16):
-                    self._silent.pop(guest, None)
-                    _admit(guest, self._talking, self._most)
-                    await self._relay(guest, client, greeting)
+                    self._silent.pop(connection, None)
+                    _admit(connection, self._talking, self._most)
+                    await self._relay(connection, client, greeting)
         finally:
-            self._silent.pop(guest, None)
-            self._talking.pop(guest, None)
+            self._silent.pop(connection, None)
+            self._talking.pop(connection, None)
 
-    async def _relay(self, guest: asyncio.Task[None], client: socket.socket, first: bytes) -> None:
+    async def _relay(
+        self, connection: asyncio.Task[None], client: socket.socket, first: bytes
+    ) -> None:
         with socket.socket(socket.AF_UNIX) as inner:
             inner.setblocking(False)
-            # A flood can fill the inner server's backlog. That is no reason to drop this guest.
+            # A flood can fill the inner server's backlog. That is no reason to drop this one.
             while (code := inner.connect_ex(self._inner_address)) == errno.EAGAIN:  # noqa: ASYNC110
                 await asyncio.sleep(_RETRY_ACCEPT_AFTER)
             if code:
                 return
             await self._loop.sock_sendall(inner, first)
-            asking = asyncio.create_task(self._pump(guest, client, inner))
+            asking = asyncio.create_task(self._pump(connection, client, inner))
             try:
-                await self._pump(guest, inner, client)
+                await self._pump(connection, inner, client)
             finally:
                 asking.cancel()
                 await asyncio.wait([asking])
 
     async def _pump(
-        self, guest: asyncio.Task[None], source: socket.socket, to: socket.socket
+        self, connection: asyncio.Task[None], source: socket.socket, to: socket.socket
     ) -> None:
         with contextlib.suppress(OSError):
             while data := await self._loop.sock_recv(source, 1 << 16):
-                if guest in self._talking:
-                    self._talking[guest] = self._talking.pop(guest)
+                if connection in self._talking:
+                    self._talking[connection] = self._talking.pop(connection)
                 await self._loop.sock_sendall(to, data)
         with contextlib.suppress(OSError):
             to.shutdown(socket.SHUT_WR)
 
 
-def _admit(guest: asyncio.Task[None], guests: _Guests, most: int) -> None:
-    guests[guest] = None
-    if len(guests) > most:
-        quietest = next(iter(guests))
-        del guests[quietest]
+def _admit(connection: asyncio.Task[None], connections: _Connections, most: int) -> None:
+    connections[connection] = None
+    if len(connections) > most:
+        quietest = next(iter(connections))
+        del connections[quietest]
         quietest.cancel()
 
 

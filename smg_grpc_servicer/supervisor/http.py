@@ -19,7 +19,7 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import AdminOperation, Result
 from smg_grpc_servicer.rpc.auth import authorize
-from smg_grpc_servicer.supervisor.connection_limiter import Doorman
+from smg_grpc_servicer.supervisor.connection_limiter import ConnectionLimiter
 from smg_grpc_servicer.supervisor.metrics import engine_metrics
 
 T = TypeVar("T")
@@ -55,7 +55,9 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
         self._loop = asyncio.get_running_loop()
         settings, inner_address = instance.settings, f"\0smg-servicer-{instance.id}-metrics"
         super().__init__(inner_address, _Handler)  # type: ignore[arg-type]
-        self.door = Doorman(settings.host, settings.metrics_port or 0, inner_address, _MOST_CLIENTS)
+        self.door = ConnectionLimiter(
+            settings.host, settings.metrics_port or 0, inner_address, _MOST_CLIENTS
+        )
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
 
     def collect(self) -> Iterable[Metric]:

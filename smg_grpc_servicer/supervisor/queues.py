@@ -18,6 +18,6 @@ def queue_depths(
         unfinished -= depths[-1] + (load.running if load else 0)
         if is_gated or load is None or now - rank.load_at > _STALE_AFTER:
             deaf.append(position)
-    for turn, position in enumerate(deaf):
-        depths[position] += (max(0, unfinished) + turn) // len(deaf)
+    for number, position in enumerate(deaf):
+        depths[position] += (max(0, unfinished) + number) // len(deaf)
     return depths

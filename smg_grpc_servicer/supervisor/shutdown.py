@@ -25,7 +25,7 @@ _SCHEDULER_GRACE = 3.0
 _SHUT_DOWN = "the server has shut down"
 
 
-class Ending:
+class Shutdown:
     def __init__(
         self,
         settings: Settings,

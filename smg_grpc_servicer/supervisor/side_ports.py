@@ -17,7 +17,7 @@ from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
-from smg_grpc_servicer.supervisor.connection_limiter import Doorman
+from smg_grpc_servicer.supervisor.connection_limiter import ConnectionLimiter
 from smg_grpc_servicer.supervisor.http import MetricsServer
 
 _MOST_HEALTH_CLIENTS = 2048
@@ -53,7 +53,7 @@ class SidePorts:
             self._server.add_insecure_port(f"unix-abstract:{name}")
             await self._server.start()
             if settings.health_port is not None:
-                door = Doorman(
+                door = ConnectionLimiter(
                     settings.host, settings.health_port, f"\0{name}", _MOST_HEALTH_CLIENTS
                 )
                 health_port = door.port

@@ -27,7 +27,7 @@ from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
 from smg_grpc_servicer.supervisor.processes import Process, Processes
 from smg_grpc_servicer.supervisor.runtime_files import RuntimeFiles
-from smg_grpc_servicer.supervisor.shutdown import Ending
+from smg_grpc_servicer.supervisor.shutdown import Shutdown
 from smg_grpc_servicer.supervisor.side_ports import SidePorts
 
 # Seconds that the kernel gets to end what is killed.
@@ -58,10 +58,10 @@ class Supervisor:
         self._engines = Engines(instance, self._processes)
         self._history = History()
         self._episodes = Episodes(self._history)
-        self._ending = Ending(
+        self._shutdown = Shutdown(
             self._settings, self._monitor, self._pool, self._processes, self._publish
         )
-        self._fail = self._ending.fail
+        self._fail = self._shutdown.fail
         self._restarts = Restarts(
             instance, self._engines, self._pool, self._lifecycle, self._history, self._fail
         )
@@ -76,28 +76,28 @@ class Supervisor:
 
     async def run(self) -> int:
         """Return the exit code, or raise FatalError with the cause of a failure."""
-        ending, monitor = self._ending, self._monitor
-        ending.listen_for_signals()
+        shutdown, monitor = self._shutdown, self._monitor
+        shutdown.listen_for_signals()
         ports = SidePorts(self._instance, self._board, self._describe_shm, self._admin.perform)
         try:
             await listen(self._instance.supervisor_socket, self._accept)
             monitor.health_port, monitor.metrics_port = await ports.open(self._metrics)
             self._pool.start()
             self._tick()
-            await ending.drained()
+            await shutdown.drained()
             self._restarts.stop()
-            await ending.stop(self._manager_link)
+            await shutdown.stop(self._manager_link)
         finally:
-            ending.is_stopping = True
+            shutdown.is_stopping = True
             self._restarts.stop()
             await self._processes.kill_all(_KILL_PATIENCE)
             await ports.close()
-        return ending.exit_code()
+        return shutdown.exit_code()
 
     def _tick(self) -> None:
         now = time.monotonic()
         asyncio.get_running_loop().call_later(self._settings.tick, self._tick)
-        if self._ending.is_stopping:
+        if self._shutdown.is_stopping:
             # The verdicts stand while we end the processes ourselves.
             self._board.post(self._board.status(), now)
             return
@@ -108,7 +108,7 @@ class Supervisor:
         self._publish()
 
     def _publish(self) -> None:
-        if self._ending.is_stopping:
+        if self._shutdown.is_stopping:
             return
         now = time.monotonic()
         self._advance(now)
@@ -188,8 +188,8 @@ class Supervisor:
                 self._pool.tell(message)
             case reports.Failure() if link in self._worker_links:
                 self._on_worker_failure(slot, message.cause)
-            case reports.AwaitingTurn():
-                self._engines.on_awaiting_turn(link, message.group)
+            case reports.AwaitingHandover():
+                self._engines.on_awaiting_handover(link, message.group)
             case reports.Carryover():
                 self._engines.carryover = message
                 self._admin.on_steered(message.steered)
@@ -260,8 +260,8 @@ class Supervisor:
             self._publish()
         elif self._settings.is_follower and self._lifecycle.phase == "draining":
             # Node 0 has finished, and has told every rank to exit.
-            self._ending.is_stopping = True
-        elif self._ending.is_stopping:
+            self._shutdown.is_stopping = True
+        elif self._shutdown.is_stopping:
             return
         elif process.role == "standby":
             self._engines.lose_standby(process.describe_end())
@@ -283,9 +283,9 @@ class Supervisor:
     def _restart(self, incident: Incident) -> None:
         async def last_look() -> None:
             await asyncio.sleep(_EXPLANATION_WAIT)
-            await self._ending.wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
+            await self._shutdown.wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
             self._monitor.forget_loads()
 
-        if not self._ending.is_stopping:
+        if not self._shutdown.is_stopping:
             self._restarts.begin(incident, last_look)
             self._publish()

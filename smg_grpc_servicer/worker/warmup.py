@@ -64,7 +64,7 @@ class WarmupRunner:
             steps.sort(key=lambda step: step.is_optional)
             self._progress.steps_total = len(steps)
             try:
-                async with self._turn(lock_path):
+                async with self._alone(lock_path):
                     self._enter("running", start_time_seconds=time.time())
                     await self._run_steps(inference, steps)
                     self.progress()
@@ -83,7 +83,7 @@ class WarmupRunner:
         self._on_change()
 
     @contextlib.asynccontextmanager
-    async def _turn(self, lock_path: str | None) -> AsyncIterator[None]:
+    async def _alone(self, lock_path: str | None) -> AsyncIterator[None]:
         if lock_path is None:
             yield
             return

@@ -17,7 +17,7 @@ from smg_grpc_servicer.ipc.reports import EngineProcess
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.zmq_reader import read_forever
-from smg_grpc_servicer.standby.handover import wait_for_turn
+from smg_grpc_servicer.standby.handover import wait_for_handover
 from tests.scripted.scheduler import VOCAB_SIZE, expected_tokens, spawn
 
 CONTEXT_LENGTH = 100_000
@@ -32,7 +32,7 @@ def launch(instance):
     for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args(instance.settings.engine_argv)
-    wait_for_turn(instance)
+    wait_for_handover(instance)
     if Path(options.model_path, "unloadable").exists():
         raise FatalError("the scripted model does not load")
     return ScriptedEngine(instance, options)

@@ -59,7 +59,7 @@ class Engines:
         if link is not None:
             link.send(self.carryover)
 
-    def on_awaiting_turn(self, link: Link, group: int) -> None:
+    def on_awaiting_handover(self, link: Link, group: int) -> None:
         if self.is_current(group):
             link.send(self.carryover)
         elif self._standby is not None and group == self._standby.pid:

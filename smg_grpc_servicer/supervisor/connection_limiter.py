@@ -1,6 +1,6 @@
 """Stands before a side port, so that idle connections cannot use up the supervisor's descriptors.
 
-gRPC and Python's HTTP server can only refuse the newest connection, which is the probe. The
+gRPC and uvicorn can only refuse the newest connection, which is the probe. The
 limiter takes every connection, and closes the one that has been quiet longest.
 """
 
@@ -15,6 +15,8 @@ import socket
 _MOST_SILENT = 64
 _BACKLOG = 4096
 _RETRY_ACCEPT_AFTER = 0.05
+# Seconds for which a client may go on sending after its answer.
+_LINGER = 10.0
 
 # In the order of their last activity.
 _Connections = dict[asyncio.Task[None], None]
@@ -55,6 +57,7 @@ class ConnectionLimiter:
                     self._silent.pop(connection, None)
                     _admit(connection, self._talking, self._most)
                     await self._relay(connection, client, greeting)
+                    await self._linger(client)
         finally:
             self._silent.pop(connection, None)
             self._talking.pop(connection, None)
@@ -76,6 +79,13 @@ class ConnectionLimiter:
             finally:
                 asking.cancel()
                 await asyncio.wait([asking])
+
+    async def _linger(self, client: socket.socket) -> None:
+        """A close with bytes unread resets the connection, and the client may lose its answer."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER):
+                while await self._loop.sock_recv(client, 1 << 16):
+                    pass
 
     async def _pump(
         self, connection: asyncio.Task[None], source: socket.socket, to: socket.socket

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import grpc
-from prometheus_client.core import Metric
 
 from smg_grpc_servicer.control.service import AdminService, Perform
 from smg_grpc_servicer.errors import FatalError
@@ -18,7 +17,8 @@ from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.supervisor.connection_limiter import ConnectionLimiter
-from smg_grpc_servicer.supervisor.http import MetricsServer
+from smg_grpc_servicer.supervisor.http import HttpPort
+from smg_grpc_servicer.supervisor.routes import Metrics, Routes
 
 _MOST_HEALTH_CLIENTS = 2048
 
@@ -33,6 +33,7 @@ class SidePorts:
     ) -> None:
         self._instance = instance
         self._perform = perform
+        self._http: HttpPort | None = None
         self._server: grpc.aio.Server = build_server(
             [
                 HealthService(board),
@@ -43,8 +44,10 @@ class SidePorts:
             **guards(instance.settings, lambda method, code: None, opens_public=True),
         )
 
-    async def open(self, metrics: Callable[[], list[Metric]]) -> tuple[int | None, int | None]:
-        """Returns the health port and the metrics port."""
+    async def open(
+        self, own_metrics: Metrics, engine_metrics: Metrics
+    ) -> tuple[int | None, int | None]:
+        """Returns the health port and the metrics port. `engine_metrics` is called off the loop."""
         instance, settings = self._instance, self._instance.settings
         name, health_port, metrics_port = f"smg-servicer-{instance.id}-health", None, None
         answerer = Answerer(self._perform)
@@ -53,15 +56,19 @@ class SidePorts:
             self._server.add_insecure_port(f"unix-abstract:{name}")
             await self._server.start()
             if settings.health_port is not None:
-                door = ConnectionLimiter(
+                limiter = ConnectionLimiter(
                     settings.host, settings.health_port, f"\0{name}", _MOST_HEALTH_CLIENTS
                 )
-                health_port = door.port
+                health_port = limiter.port
             if settings.metrics_port is not None:
-                metrics_port = MetricsServer(instance, metrics, self._perform).door.port
+                routes = Routes(settings, own_metrics, engine_metrics, self._perform)
+                self._http = HttpPort(routes.application, f"\0smg-servicer-{instance.id}-metrics")
+                metrics_port = await self._http.open(settings.host, settings.metrics_port)
         except (RuntimeError, OSError) as error:
             raise FatalError(f"cannot open the health or metrics port: {error}") from None
         return health_port, metrics_port
 
     async def close(self) -> None:
+        if self._http is not None:
+            await self._http.close()
         await self._server.stop(None)

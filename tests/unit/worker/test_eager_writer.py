@@ -1,9 +1,10 @@
 import asyncio
+import functools
 import gc
 
 import pytest
 
-from smg_grpc_servicer.worker.eager_writer import EagerWriter
+from smg_grpc_servicer.worker.eager_writer import EagerWriter, try_eager_writes
 
 
 class Wire:
@@ -85,3 +86,44 @@ async def test_a_write_that_yields_no_future_fails_its_stream_and_drops_nothing_
     assert not writer.is_idle()
     with pytest.raises(TypeError, match="not a future"):
         await writer.flush()
+
+
+async def test_the_installed_grpcio_passes_the_trial(monkeypatch, caplog):
+    monkeypatch.setattr(EagerWriter, "works", None)
+    await try_eager_writes()
+    assert (EagerWriter.works, caplog.records) == (True, [])
+
+
+async def needs_a_task(write, message):
+    async with asyncio.timeout(60):
+        await write(message)
+
+
+async def yields_no_future(write, message):
+    await asyncio.sleep(0)
+    await write(message)
+
+
+async def sends_in_its_second_step(write, message):
+    await asyncio.sleep(0.001)
+    await write(message)
+
+
+async def loses_a_message(write, message):
+    if message != b"2":
+        await write(message)
+
+
+@pytest.mark.parametrize(
+    "other", [needs_a_task, yields_no_future, sends_in_its_second_step, loses_a_message]
+)
+async def test_a_grpcio_that_writes_otherwise_fails_the_trial(monkeypatch, caplog, other):
+    init = EagerWriter.__init__
+    monkeypatch.setattr(
+        EagerWriter, "__init__", lambda self, write: init(self, functools.partial(other, write))
+    )
+    monkeypatch.setattr(EagerWriter, "works", None)
+    monkeypatch.setattr("smg_grpc_servicer.worker.eager_writer._TRIAL_SECONDS", 0.5)
+    await try_eager_writes()
+    assert EagerWriter.works is False
+    assert ["eager writes fail" in message for message in caplog.messages] == [True]

@@ -11,16 +11,19 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # The oldest generator we support, so that the stubs load on every supported runtime.
 STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
-# ARGS may select tests from only one of two runs.
-OR_NONE_SELECTED = $(if $(ARGS),|| test $$? = 5)
+# Runs pytest once for each quoted argument. ARGS has to select a test in one of the runs.
+PYTEST_RUNS := scripts/pytest_runs.py
 LIGHT := .tools/check
 # Scripted schedulers mostly wait, so several of those tests run at once. A real one needs both cores.
-WITHOUT_SGLANG := --numprocesses 3 --dist worksteal tests/unit tests/contract
+# So do the few that prove how soon the server answers.
+WITHOUT_SGLANG := '--numprocesses 3 --dist worksteal -m "not timed" tests/unit tests/contract' \
+	'-m timed tests/contract'
 
 define lint
 	$(1)/ruff check .
 	$(1)/ruff format --check .
 	$(1)/mypy
+	$(1)/lint-imports --no-cache --no-logo
 	$(STUBS) --check
 endef
 
@@ -39,17 +42,16 @@ serve-chat: install
 # In an environment of its own, which has no SGLang.
 check: $(LIGHT)/.installed
 	$(call lint,$(LIGHT)/bin)
-	$(LIGHT)/bin/pytest $(WITHOUT_SGLANG) $(ARGS)
+	$(LIGHT)/bin/python $(PYTEST_RUNS) $(WITHOUT_SGLANG) -- $(ARGS)
 
 test: install
-	$(BIN)/pytest $(WITHOUT_SGLANG) $(ARGS) $(OR_NONE_SELECTED)
-	$(BIN)/pytest tests/e2e $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/python $(PYTEST_RUNS) $(WITHOUT_SGLANG) tests/e2e -- $(ARGS)
 
 # Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
 test-compat: install
 	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m patient tests/compat $(ARGS) $(OR_NONE_SELECTED)
-	$(BIN)/pytest -m "not patient" tests/compat $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile -m patient tests/compat' \
+		'-m "not patient" tests/compat' -- $(ARGS)
 
 # The long matrices, which .ci/run leaves out.
 test-full: install

@@ -22,8 +22,8 @@ deploy-tools: $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
 # Two at once, but for the real scheduler.
 REAL_POD := tests/chart/test_running_pod.py
 test-deploy: install deploy-tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(REAL_POD) tests/chart $(ARGS) $(OR_NONE_SELECTED)
-	$(BIN)/pytest $(REAL_POD) $(ARGS) $(OR_NONE_SELECTED)
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile --ignore $(REAL_POD) tests/chart' \
+		$(REAL_POD) -- $(ARGS)
 
 $(KUBERNETES_STAMP):
 	$(call deploy_needs,micromamba,helm and grpcurl and a kube-apiserver from conda-forge)

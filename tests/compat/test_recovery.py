@@ -1,5 +1,6 @@
 """One real engine with the overlap scheduler, ended in every way in the middle of its streams."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.calls import chunks, failure
+from tests.support.fair_time import stretched
 from tests.support.faults import FaultyServer
 from tests.support.models import decode, distilgpt2, encode, tiny_llama
 from tests.support.readers import Reader, in_background, stays_live_until_read
@@ -49,7 +51,31 @@ KINDS = [
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def running_server(tmp_path_factory):
+    """A function that gives the shared server, and starts another only if a test has ended it."""
+    with contextlib.ExitStack() as running:
+        servers = []
+
+        def running_server():
+            if not servers or servers[-1].process.poll() is not None:
+                servers.append(running.enter_context(started(tmp_path_factory.mktemp("recovery"))))
+            return servers[-1]
+
+        yield running_server
+
+
+@pytest.fixture
+def server(running_server):
+    """Ready, idle and without a fault. Its counters hold what earlier tests have done."""
+    server = running_server()
+    server.inject()
+    wait_until(lambda: server.status().requests_in_flight == 0, 120)
+    yield server.wait_ready(120)
+    server.inject()
+
+
+@contextlib.contextmanager
+def started(directory):
     flags = (
         *("--model-path", tiny_llama(), "--served-model-name", "tiny", "--engine-restarts", 20),
         *("--open-admin", "on", "--standby", "on"),
@@ -59,7 +85,7 @@ def server(tmp_path_factory):
     )
     # For speed: the model's threads would spin while a standby imports on their cores.
     options = {"plugins": ["unpinned"], "env": {"OMP_NUM_THREADS": "1"}}
-    with FaultyServer(tmp_path_factory.mktemp("recovery"), *flags, **options) as server:
+    with FaultyServer(directory, *flags, **options) as server:
         adapter = pb.LoadLoRAAdapterRequest(
             lora_id="later", lora_name="later", lora_path=f"{tiny_llama()}/adapter"
         )
@@ -100,8 +126,8 @@ def seen(reader):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(server):
-    results = list(map(seen, start_mixed(server)))
+def undisturbed(running_server):
+    results = list(map(seen, start_mixed(running_server().wait_ready(120))))
     completes = [exact[0][0] for exact, _ in results]
     assert (completes[8].completion_tokens, completes[9].matched_stop_str) == (71, LONG_STOP)
     assert completes[12].reasoning_tokens == TOKENS
@@ -126,6 +152,7 @@ def assert_undisturbed(server, readers, undisturbed):
 def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
     readers = in_the_middle(server.wait_standby())
     prefilled = server.metric("sglang:realtime_tokens_total")
+    resumed = server.metric("requests_resumed_total")
     server.inject(blocks=True)
     server.kill()
     wait_until(lambda: server.status().warmup.workers[0].state == "running", 60)
@@ -133,11 +160,12 @@ def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
     server.inject()
     assert_undisturbed(server, readers, undisturbed)
     assert server.metric("sglang:realtime_tokens_total") > prefilled
-    assert server.metric("requests_resumed_total") == 32
+    assert server.metric("requests_resumed_total") - resumed == 32
 
 
 @pytest.mark.parametrize("fault", [{"raises": "broken"}, {"blocks": True}], ids=str)
 def test_a_forward_that_fails(server, undisturbed, fault):
+    quarantined = server.metric("requests_quarantined_total")
     readers, restarts = in_the_middle(server), server.status().recovery.restarts
     with server.fault(**fault):
         holds_until(
@@ -146,7 +174,7 @@ def test_a_forward_that_fails(server, undisturbed, fault):
     assert_undisturbed(server, readers, undisturbed)
     cause = "RuntimeError: broken" if "raises" in fault else "rank 0 is hung"
     assert cause in server.status().recovery.last_cause
-    assert server.metric("requests_quarantined_total") == 0
+    assert server.metric("requests_quarantined_total") == quarantined
 
 
 def test_a_request_that_crashes_the_forward_is_found_among_16(server):
@@ -217,7 +245,7 @@ def test_sigkill_behind_the_real_router(server, tmp_path):
 def test_a_killed_manager_then_an_abort_a_deadline_and_sigterm(server, undisturbed):
     readers = in_the_middle(server)
     aborted = Reader(server.stream(tokens=900, request_id="mine"))
-    expiring = Reader(server.stream(tokens=900, timeout=3))
+    expiring = Reader(server.stream(tokens=900, timeout=stretched(3)))
     wait_until(lambda: aborted.responses and expiring.responses)
     # The next engine's warm-up waits for this to end.
     server.inject(blocks=True)

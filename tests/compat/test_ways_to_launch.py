@@ -36,6 +36,23 @@ def uv(*arguments):
     subprocess.run([UV, "--quiet", *arguments], check=True)
 
 
+def committed_copy(folder):
+    """A repository whose one commit is the working tree, as an install from git takes commits."""
+    git = ("git", "--git-dir", folder / ".git", "--work-tree", ROOT)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
+    for words in (
+        ("add", "pyproject.toml", "README.md", "LICENSE", "smg_grpc_servicer"),
+        (*author, "commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message", "Copy"),
+    ):
+        subprocess.run([*git, *words], cwd=ROOT, check=True)
+    return folder
+
+
+def sources_in(package):
+    return {path.relative_to(package): path.read_bytes() for path in package.rglob("*.py")}
+
+
 @pytest.fixture(scope="module")
 def installs(tmp_path_factory):
     """The bin folders of two environments, each with the `sglang` extra, by SGLang's version.
@@ -44,7 +61,9 @@ def installs(tmp_path_factory):
     """
     directory = tmp_path_factory.mktemp("wheel")
     uv("build", "--wheel", "--out-dir", directory, ROOT)
-    sources = {"0.5.23": next(directory.glob("*.whl")).as_uri(), "0.5.21": f"git+{ROOT.as_uri()}"}
+    repository = committed_copy(directory / "repository")
+    wheel = next(directory.glob("*.whl"))
+    sources = {"0.5.23": wheel.as_uri(), "0.5.21": f"git+{repository.as_uri()}"}
     folders = {version: ROOT / ".tools" / "installs" / version for version in sources}
     for version, source in sources.items():
         folder, wanted = folders[version], (ROOT / "pyproject.toml").read_text()
@@ -63,6 +82,9 @@ def installs(tmp_path_factory):
         )
         uv(*install, "--no-deps", f"sglang=={version}")
         stamp.write_text(wanted)
+    for folder in folders.values():
+        (installed,) = folder.glob("lib/*/site-packages/smg_grpc_servicer")
+        assert sources_in(installed) == sources_in(ROOT / "smg_grpc_servicer")
     return {version: folder / "bin" for version, folder in folders.items()}
 
 

@@ -9,6 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.contract.conftest import HANG, NO_RESTARTS, OPEN_ADMIN, SHORT_TIMEOUTS, STALL
 from tests.scripted.scheduler import PREFILL_CHUNK, expected_tokens
 from tests.support.calls import completes, failure
+from tests.support.fair_time import fair_time
 from tests.support.readers import in_background
 from tests.support.waiting import holds_for, holds_until, wait_until
 
@@ -61,6 +62,7 @@ def test_a_blocked_step_fails_readiness_only_and_the_request_completes(start):
     assert server.log.count("rank 0 is stalled: no progress") == 2, "the rank, and readiness"
 
 
+@pytest.mark.timed
 def test_one_frozen_rank_is_named_while_the_other_streams(start):
     server = start(*NO_RESTARTS, *SHORT_TIMEOUTS, ranks=2, script={"step_time": 0.01})
     stream = server.stream(tokens=50_000, data_parallel_rank=0)
@@ -216,10 +218,11 @@ def test_probes_leave_no_mark(start):
     assert server.log == log
 
 
+@pytest.mark.timed
 def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
     server = start(*NO_RESTARTS, *SHORT_TIMEOUTS)
     server.script(admits=False)
-    stuck, began = server.stream(), time.monotonic()
+    stuck, began = server.stream(), fair_time()
     wait_until(server.client_requests)
 
     def flush_is_refused():
@@ -229,10 +232,11 @@ def test_flushes_that_are_retried_do_not_hide_a_wedged_queue(start):
 
     holds_until(flush_is_refused, lambda: server.check("readiness") is False, STALL + 1)
     holds_until(flush_is_refused, lambda: server.check("liveness") is False, HANG)
-    assert time.monotonic() - began < HANG + 1.5
+    assert fair_time() - began < HANG + 1.5
     stuck.cancel()
 
 
+@pytest.mark.timed
 def test_a_call_sent_into_a_freeze_does_not_hide_it(start):
     server = start(*NO_RESTARTS, *OPEN_ADMIN, *SHORT_TIMEOUTS)
     with server.frozen("scheduler"):

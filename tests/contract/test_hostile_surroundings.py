@@ -20,8 +20,9 @@ from smg_grpc_servicer.proto.status_pb2 import GetShmNamespaceRequest, WatchStat
 from tests.contract.conftest import HANG, SHORT_TIMEOUTS
 from tests.support.calls import completes
 from tests.support.namespaces import needs_unshare, with_own_shm
+from tests.support.readers import in_background
 from tests.support.server import CLI, free_ports, nothing_left_of
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import holds_for, holds_until, wait_until
 
 FEW_DESCRIPTORS = ("sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *CLI, "serve")
 HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
@@ -40,6 +41,7 @@ def many_descriptors():
 
 
 @pytest.mark.usefixtures("many_descriptors")
+@pytest.mark.timed
 def test_idle_connections_do_not_keep_probes_out(start):
     server = start(command=FEW_DESCRIPTORS)
     for offset, greeting in ((1, b""), (1, b"GET /"), (2, b""), (2, HTTP2_GREETING)):
@@ -55,6 +57,7 @@ def test_idle_connections_do_not_keep_probes_out(start):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.timed
 def test_a_thousand_watchers_do_not_delay_probes(start):
     server = start()
     health = health_pb2_grpc.HealthStub(server.health_channel)
@@ -67,6 +70,28 @@ def test_a_thousand_watchers_do_not_delay_probes(start):
     holds_for(lambda: server.check("liveness"), 2)
     assert sum(supervisor.cpu_times()[:2]) - cpu < 1
     assert next(watchers[999]).phase == "serving"
+
+
+@pytest.mark.timed
+def test_no_scrape_or_body_delays_a_probe(start):
+    server = start()
+    post = b"POST /cordon HTTP/1.1\r\nHost: x\r\n"
+    requests = [
+        b"GET /metrics HTTP/1.1\r\nHost: x\r\nAccept-Encoding: gzip\r\n\r\n",
+        post + b"Content-Length: 8388608\r\n\r\n" + bytes(8 << 20),
+        # The costliest to parse.
+        post + b"Transfer-Encoding: chunked\r\n\r\n" + b"1\r\n \r\n" * 5000 + b"0\r\n\r\n",
+    ]
+
+    def status_of(request):
+        with socket.create_connection(("127.0.0.1", server.port + 1), 120) as client:
+            client.sendall(request)
+            return int(client.makefile("rb").read().split()[1])
+
+    answers = [in_background(status_of, request) for request in requests * 20]
+    holds_until(lambda: server.check("liveness"), lambda: all(each.done() for each in answers))
+    assert [answer.result() for answer in answers] == [200, 400, 403] * 20
+    assert "Traceback" not in server.log
 
 
 def test_an_unread_log_costs_lines_and_nothing_else(start, tmp_path):

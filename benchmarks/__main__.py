@@ -2,7 +2,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import embed, real, scripted, starts, throughput, tricks
+from benchmarks import against, embed, real, scripted, starts, throughput, tricks
 from benchmarks.report import report
 
 
@@ -13,8 +13,17 @@ def main():
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=parts, nargs="+")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--only", choices=parts, nargs="+")
+    choice.add_argument(
+        "--against", metavar="REVISION", help="compare only the working tree and this git revision"
+    )
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    commit = None
+    if args.against is not None and not (commit := against.commit_of(args.against)):
+        parser.error(f"git knows no revision {args.against!r}")
     samples = {}
 
     def record(measure, contender, value):
@@ -22,11 +31,17 @@ def main():
 
     try:
         with tempfile.TemporaryDirectory() as directory:
-            for name in args.only or parts:
-                parts[name].measure(Path(directory), args.rounds, record)
+            if commit:
+                against.measure(Path(directory), args.rounds, record, commit)
+            else:
+                for name in args.only or parts:
+                    parts[name].measure(Path(directory), args.rounds, record)
     finally:
         # A part that fails must not take the earlier ones' figures with it.
-        report(samples, Path(__file__).with_name("results"))
+        if commit:
+            against.report(samples, commit)
+        else:
+            report(samples, Path(__file__).with_name("results"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starts our server and the baselines, each from a virtual environment of its own."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +13,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.support.models import CPU_FLAGS, tiny_gpt2
 from tests.support.server import CLI, ROOT, Server
 from tests.support.waiting import wait_until
+
+UV = ROOT / ".tools" / "uv" / "bin" / "uv"
 
 OURS = "ours"
 OURS_NEWEST = "ours, SGLang 1.0.1"
@@ -31,12 +34,16 @@ _ENVIRONMENTS = {
 def bin_of(contender):
     name, *specification = _ENVIRONMENTS[contender]
     directory = ROOT / ".tools" / "bench" / name
-    if not (directory / "complete").exists():
-        subprocess.run(
-            [sys.executable, ROOT / "scripts" / "make_env.py", directory, *specification],
-            check=True,
-        )
-        (directory / "complete").touch()
+    recipe = ROOT / "scripts" / "make_env.py"
+    built_for = f"{specification}\n{recipe.read_text()}"
+    if contender == OURS:
+        # An editable install follows this checkout's code, but not its requirements or commands.
+        built_for += f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
+    stamp = directory / "complete"
+    if not stamp.exists() or stamp.read_text() != built_for:
+        shutil.rmtree(directory, ignore_errors=True)
+        subprocess.run([sys.executable, recipe, directory, *specification], check=True)
+        stamp.write_text(built_for)
     return directory / "bin"
 
 
@@ -94,9 +101,13 @@ def launch(name, directory, *flags, env=None, warms=False):
 def running(name, directory, *flags, **options):
     print(f"starting: {name}", flush=True)
     with launch(name, directory, *flags, **options) as server:
-        wait_until(server.is_healthy, 400, f"{name} to start")
-        server.seconds_to_ready = time.monotonic() - server.started_at
-        yield server
+        yield wait_healthy(server, name)
+
+
+def wait_healthy(server, name):
+    wait_until(server.is_healthy, 400, f"{name} to start")
+    server.seconds_to_ready = time.monotonic() - server.started_at
+    return server
 
 
 def in_turns(contenders, rounds, title):

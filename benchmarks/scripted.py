@@ -5,7 +5,9 @@ import statistics
 import time
 import tracemalloc
 
+import grpc
 import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.contenders import OURS
 from benchmarks.load import metered, resident_mib, run_streams
@@ -14,7 +16,7 @@ from smg_grpc_servicer.worker.validation import Revalidator
 from tests.scripted.engine import scripted_facts
 from tests.scripted.server import ScriptedServer
 from tests.support.calls import generate_request
-from tests.support.server import check_health, run_cli
+from tests.support.server import CHANNEL_OPTIONS, run_cli
 
 SHAPES = ((256, 1000), (2560, 1000), (256, 10_000))
 PROBING_SECONDS = 10
@@ -79,18 +81,26 @@ def _kept_per_byte():
 def _checks_during(address, load):
     # In a process of its own, or it would wait for the load's interpreter lock.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(check_health, (address, "readiness"))
+        pool.apply(_check, (address,))
         checks = pool.apply_async(_check_repeatedly, (address,))
         while not checks.ready():
             load()
         return checks.get()
 
 
+def _check(address):
+    """As a kubelet does it: a new connection, and 1 s however busy the machine is."""
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        request = health_pb2.HealthCheckRequest(service="readiness")
+        response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=1)
+    assert response.status == health_pb2.HealthCheckResponse.SERVING
+
+
 def _check_repeatedly(address):
     times, deadline = [], time.monotonic() + PROBING_SECONDS
     while time.monotonic() < deadline:
         began = time.perf_counter()
-        assert check_health(address, "readiness"), "a Check failed, or took over 1 s"
+        _check(address)
         times.append(time.perf_counter() - began)
         time.sleep(0.01)
     return times

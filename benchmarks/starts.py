@@ -38,13 +38,18 @@ def _one_recovery(server, record):
     (standby,) = map(psutil.Process, server.pids("standby"))
     private = sum(each.memory_full_info().uss for each in (standby, *standby.children(True)))
     record("standby memory, private (MiB)", OURS, private / 2**20)
+    record(RECOVERY, OURS, seconds_to_recover(server))
+
+
+def seconds_to_recover(server):
+    (scheduler,) = server.pids("scheduler")
     reader = Reader(server.stream(tokens=1000))
     wait_until(lambda: reader.responses)
-    (scheduler,) = server.pids("scheduler")
     killed_at = time.monotonic()
     os.kill(scheduler, signal.SIGKILL)
     wait_until(lambda: server.metric("requests_held"))
     had = len(reader.responses)
     wait_until(lambda: len(reader.responses) > had, 120)
-    record(RECOVERY, OURS, time.monotonic() - killed_at)
+    seconds = time.monotonic() - killed_at
     reader.call.cancel()
+    return seconds

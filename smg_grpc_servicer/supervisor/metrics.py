@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import get_args
 
 from prometheus_client.core import (
@@ -11,7 +10,6 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.multiprocess import MultiProcessCollector
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
@@ -77,13 +75,6 @@ def load_metrics(
             (episodes.stalled_seconds[rank] for rank in ranks),
         ),
     ]
-
-
-def engine_metrics(directory: str) -> Iterable[Metric]:
-    """What SGLang's processes have written, under --enable-metrics. It takes no lock of theirs."""
-    files = [str(path) for path in Path(directory).rglob("*.db")]
-    merged: Iterable[Metric] = MultiProcessCollector.merge(files)
-    return merged
 
 
 def _family(name: str, meaning: str, labels: str, samples: Iterable[tuple[object, ...]]) -> Metric:

@@ -81,7 +81,9 @@ class Supervisor:
         ports = SidePorts(self._instance, self._board, self._describe_shm, self._admin.perform)
         try:
             await listen(self._instance.supervisor_socket, self._accept)
-            monitor.health_port, monitor.metrics_port = await ports.open(self._metrics)
+            monitor.health_port, monitor.metrics_port = await ports.open(
+                self._metrics, lambda: self._engines.series.collect(0)
+            )
             self._pool.start()
             self._tick()
             await shutdown.drained()

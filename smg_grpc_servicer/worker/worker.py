@@ -41,6 +41,7 @@ from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.signals import ENDING_SIGNALS
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import Corks
+from smg_grpc_servicer.worker.eager_writer import try_eager_writes
 from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
 from smg_grpc_servicer.worker.requests.holder import Holder
 from smg_grpc_servicer.worker.requests.inference import Inference
@@ -237,6 +238,7 @@ class Worker:
             self._earlier = (self._server, asyncio.create_task(self._server.stop(_FOR_EVER)))
         self._server, self._message_limit = server, limit
         self._report()
+        await try_eager_writes()
 
     def _count(self, method: str, code: str) -> None:
         self._tally.stats.count_rpc(method, code)

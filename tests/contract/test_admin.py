@@ -13,6 +13,7 @@ from tests.contract.conftest import HANG, SHORT_TIMEOUTS, STALL
 from tests.contract.test_recovery import SLOW, begun, is_whole
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import failure, generate_request
+from tests.support.fair_time import stretched
 from tests.support.readers import Reader, in_background
 from tests.support.waiting import holds_for, wait_until
 
@@ -99,7 +100,9 @@ def test_an_update_waits_for_running_requests_and_new_ones_wait_for_it(start):
     )
     wait_until(lambda: server.history("control"))
     # The call has reached the request manager once a request for the idle rank has to wait.
-    wait_until(lambda: Reader(server.stream(data_parallel_rank=1, timeout=0.3)).status() != "OK")
+    wait_until(
+        lambda: Reader(server.stream(data_parallel_rank=1, timeout=stretched(0.3))).status() != "OK"
+    )
     after = in_background(shift_of, server, data_parallel_rank=1)
     wait_until(lambda: server.metric("scheduler_queued_requests") == 1)
     server.script(blocked=False)

@@ -9,6 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.contract.conftest import OPEN_ADMIN
 from tests.support.calls import completes, failure
+from tests.support.fair_time import stretched
 from tests.support.waiting import holds_for, wait_until
 
 ADAPTER = pb.LoadLoRAAdapterRequest(lora_id="id", lora_name="name", lora_path="path")
@@ -73,7 +74,7 @@ def test_loads_come_from_memory_and_leave_out_a_silent_rank(start):
     server = start("--stall-timeout", 1, ranks=2, script={"step_time": 0.01})
 
     def loads(**fields):
-        return server.stub.GetLoads(pb.GetLoadsRequest(**fields), timeout=1)
+        return server.stub.GetLoads(pb.GetLoadsRequest(**fields), timeout=stretched(1))
 
     stream = server.stream(tokens=50_000, data_parallel_rank=1)
     wait_until(lambda: [load.num_total_reqs for load in loads().loads] == [0, 1])

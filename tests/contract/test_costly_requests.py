@@ -1,7 +1,6 @@
 """Requests and clients that would take the worker's time, memory or places from the others."""
 
 import re
-import time
 from pathlib import Path
 
 import psutil
@@ -11,6 +10,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from tests.contract.conftest import SMALL_WINDOW
 from tests.contract.test_requests import IMAGE
 from tests.support.calls import completes, failure, generate_request, outcome
+from tests.support.fair_time import fair_time
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
@@ -101,9 +101,9 @@ def test_a_client_that_never_reads_gives_up_its_places_to_others(start):
     deaf = SglangSchedulerStub(server.connect(options=SMALL_WINDOW))
     unread = [deaf.Generate(generate_request(tokens=5000)) for _ in range(2)]
     wait_until(lambda: len(server.client_requests("end")) == 2)
-    finished_at = time.monotonic()
+    finished_at = fair_time()
 
     wait_until(lambda: outcome(server.stream()) == "OK", 5)
-    assert time.monotonic() - finished_at < 3
+    assert fair_time() - finished_at < 3
     # Only as many are ended as make room.
     assert sorted(map(outcome, unread)) == ["OK", "RESOURCE_EXHAUSTED"]

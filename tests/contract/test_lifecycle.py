@@ -14,6 +14,7 @@ from smg_grpc_servicer.proto.status_pb2 import GetStatusRequest
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
 from tests.contract.conftest import NO_RESTARTS, SHORT_TIMEOUTS, SMALL_WINDOW
 from tests.support.calls import completes, failure, generate_request
+from tests.support.fair_time import fair_time
 from tests.support.readers import Reader
 from tests.support.server import files_of, free_ports, is_running, nothing_left_of, run_cli
 from tests.support.waiting import holds_until, wait_until
@@ -78,10 +79,10 @@ def test_a_death_ends_the_server_and_is_named(start, ranks, role, end, cause):
             os.kill(victim, end)
         else:
             server.script(ranks - 1, wait=False, exit_code=0)
-        died_at = time.monotonic()
+        died_at = fair_time()
         assert failure(list, stream)[0] == "UNAVAILABLE"
         wait_until(lambda: not server.check("readiness"))
-        assert time.monotonic() - died_at < 1
+        assert fair_time() - died_at < 1
         assert server.wait_exit() == 1
     assert server.log.endswith(f"error: {cause.format(victim)}\n")
 

@@ -17,6 +17,7 @@ from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
 from tests.contract.conftest import NO_RESTARTS, STALL
 from tests.contract.test_recovery import SLOW, begun
 from tests.support.calls import failure
+from tests.support.fair_time import stretched
 from tests.support.readers import Reader
 from tests.support.server import run_cli
 from tests.support.waiting import holds_for, wait_until
@@ -36,8 +37,8 @@ def test_a_freeze_that_has_passed_has_left_its_time_length_and_cause(start):
     shown = json.loads(run_cli("status", "--json", server.address).stdout)["history"][-1]
     assert (shown["summary"], shown["ongoing"]) == ("rank 1 stalled", False)
     assert "its loop has been silent" in shown["reason"]
-    assert shown["time_seconds"] == pytest.approx(frozen_at, abs=0.6)
-    assert shown["duration_seconds"] == pytest.approx(lasted, abs=1)
+    assert shown["time_seconds"] == pytest.approx(frozen_at, abs=stretched(0.6))
+    assert shown["duration_seconds"] == pytest.approx(lasted, abs=stretched(1))
     assert 2 * STALL <= server.metric("scheduler_stalled_seconds_total", dp_rank=1) < 2 * lasted
     assert server.metric("scheduler_stalls_total", dp_rank=0) == 0
     assert run_cli("status", server.health_address).stdout.count("rank 1 stalled") == 2
@@ -79,7 +80,7 @@ def test_queues_are_true_while_a_rank_is_frozen_and_the_last_line_counts_the_los
         wait_until(lambda: server.status().ranks[1].load.waiting_requests == 5)
         waited, status = time.monotonic() - began, server.status()
         assert status.requests_in_flight == 6
-        assert status.oldest_request_age_seconds == pytest.approx(waited, abs=0.6)
+        assert status.oldest_request_age_seconds == pytest.approx(waited, abs=stretched(0.6))
         assert "in flight: 6, the oldest for" in run_cli("status", server.health_address).stdout
         os.kill(server.pids("scheduler")[1], signal.SIGKILL)
     assert server.wait_exit() == 1

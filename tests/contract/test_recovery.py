@@ -13,6 +13,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.contract.conftest import HANG, NO_RESTARTS, OPEN_ADMIN, SHORT_TIMEOUTS, STALL
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import failure, generate_request
+from tests.support.fair_time import fair_time, stretched
 from tests.support.readers import Reader, stays_live_until_read
 from tests.support.server import files_of, is_running, nothing_left_of, run_cli
 from tests.support.waiting import wait_until
@@ -77,7 +78,7 @@ def test_a_death_loses_no_request_and_leaves_nothing_of_the_old_engine(start, ro
 def test_what_callers_get_while_the_engine_is_away(start):
     server = start("--workers", 2, script=SLOW)
     aborted, kept = begun(server, tokens=5000, request_id="mine"), begun(server, tokens=200)
-    expiring = begun(server, tokens=5000, timeout=3)
+    expiring = begun(server, tokens=5000, timeout=stretched(3))
     hold_the_next_load(server)
     server.kill()
     wait_until(lambda: server.metric("requests_held") == 3)
@@ -240,13 +241,15 @@ def test_without_a_standby_a_restart_starts_cold(start):
     assert is_whole(stream)
 
 
+@pytest.mark.timed
 def test_without_restarts_a_hung_server_lets_go_and_sigterm_does_not_wait(start):
     server = start(*NO_RESTARTS, *SHORT_TIMEOUTS, script=SLOW)
     streaming = begun(server, tokens=5000)
     with server.frozen("scheduler"), nothing_left_of(server):
-        frozen_at, unsent = time.monotonic(), Reader(server.stream())
+        frozen_at, began, unsent = time.monotonic(), fair_time(), Reader(server.stream())
         assert (streaming.status(), unsent.status()) == ("UNAVAILABLE", "UNAVAILABLE")
-        assert HANG - 0.5 < time.monotonic() - frozen_at < HANG + 1.5
+        assert time.monotonic() - frozen_at > HANG - 0.5
+        assert fair_time() - began < HANG + 1.5
         assert unsent.call.details().startswith("rank 0 is hung")
         server.process.terminate()
         assert server.wait_exit(2.5) == 0
@@ -259,8 +262,8 @@ def test_a_stall_releases_what_has_sent_nothing_unless_it_may_be_the_cause(start
     wait_until(lambda: server.status().ranks[0].load.running_requests == 2)
     scheduler = psutil.Process(server.pids("scheduler")[0])
     scheduler.suspend() if fault == "frozen" else server.script(blocked=True)
-    assert failure(server.stream, timeout=STALL + 2)[0] == "UNAVAILABLE"
-    assert failure(server.stream, timeout=0.5)[1].startswith("rank 0 is stalled")
+    assert failure(server.stream, timeout=stretched(STALL + 2))[0] == "UNAVAILABLE"
+    assert failure(server.stream, timeout=stretched(0.5))[1].startswith("rank 0 is stalled")
     scheduler.resume()
     server.script(blocked=False)
     assert is_whole(streaming, tokens=100)

@@ -13,6 +13,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from tests.contract.conftest import NO_RESTARTS, SMALL_WINDOW
 from tests.scripted.scheduler import expected_tokens
 from tests.support.calls import chunks, completes, failure, generate_request, streamed_tokens
+from tests.support.fair_time import stretched
 from tests.support.http2 import first_headers
 from tests.support.server import nothing_left_of
 from tests.support.waiting import wait_until
@@ -67,7 +68,7 @@ def test_an_abort_matches_exactly_and_reaches_the_scheduler_once(start):
 
 def test_cancellations_and_deadlines_are_counted_and_stop_the_work(start):
     server = start(script={"step_time": 0.01})
-    assert failure(server.stream, tokens=50_000, timeout=0.3)[0] == "DEADLINE_EXCEEDED"
+    assert failure(server.stream, tokens=50_000, timeout=stretched(0.3))[0] == "DEADLINE_EXCEEDED"
     stream = server.stream(tokens=50_000, sampling={"n": 2})
     next(stream)
     stream.cancel()

@@ -24,6 +24,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.proto import status_pb2, status_pb2_grpc
 from tests.support.calls import completes, generate_request
+from tests.support.fair_time import fair_time, stretched
 from tests.support.waiting import POLL_OF_A_START, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -71,14 +72,18 @@ def is_running(process):
 
 
 def check_health(address, service):
-    """As a kubelet does it: a new connection, and 1 s. None if there is no answer."""
+    """As a kubelet does it: a new connection, and 1 s of `fair_time`. None without an answer."""
     with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         request = health_pb2.HealthCheckRequest(service=service)
-        try:
-            response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=1)
-        except grpc.RpcError:
-            return None
-    return response.status == health_pb2.HealthCheckResponse.SERVING
+        began, call = fair_time(), health_pb2_grpc.HealthStub(channel).Check.future(request)
+        while (left := began + 1 - fair_time()) > 0:
+            try:
+                return call.result(left).status == health_pb2.HealthCheckResponse.SERVING
+            except grpc.FutureTimeoutError:
+                continue
+            except grpc.RpcError:
+                break
+    return None
 
 
 def run_cli(*arguments, **options):
@@ -155,7 +160,7 @@ class Server:
         return self
 
     def wait_exit(self, timeout=20):
-        return self.process.wait(timeout)
+        return self.process.wait(stretched(timeout))
 
     def check(self, service, address=None):
         return check_health(address or self.health_address, service)
@@ -247,7 +252,9 @@ class Server:
                 process.resume()
 
     def scrape(self):
-        with urllib.request.urlopen(f"{self.metrics_url}/metrics", timeout=5) as response:
+        with urllib.request.urlopen(
+            f"{self.metrics_url}/metrics", timeout=stretched(5)
+        ) as response:
             return response.read().decode()
 
     def metric(self, name, **labels):

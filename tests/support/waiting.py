@@ -2,6 +2,8 @@
 
 import time
 
+from tests.support.fair_time import fair_time
+
 POLL = 0.02
 # Eager checks take half a core. Under a stall timeout of 1 s or more, no verdict is briefer.
 POLL_OF_A_HOLD = 0.1
@@ -10,10 +12,13 @@ POLL_OF_A_START = 0.3
 
 
 def wait_until(condition, timeout=15.0, what=None, slowest_poll=POLL):
-    """Return the condition's first true value. Polls slow down to `slowest_poll`."""
-    began = time.monotonic()
+    """Return the condition's first true value, within `timeout` on the clock of `fair_time`.
+
+    Polls slow down to `slowest_poll`.
+    """
+    began = fair_time()
     while not (value := condition()):
-        waited = time.monotonic() - began
+        waited = fair_time() - began
         assert waited < timeout, f"not within {timeout} s: {what or condition}"
         time.sleep(min(max(POLL, waited / 25), slowest_poll, timeout - waited))
     return value

@@ -13,6 +13,7 @@ from smg_grpc_servicer.ipc.reports import Carryover, Failure
 from smg_grpc_servicer.shm.names import semaphore_prefix
 from smg_grpc_servicer.shm.sweep import instance_files
 from smg_grpc_servicer.standby.handover import STANDBY_ARGUMENT
+from smg_grpc_servicer.supervisor.engine.series import EngineSeries
 from smg_grpc_servicer.supervisor.processes import Process, Processes, is_stopped
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ _LONGEST_BACKOFF = 600.0
 class Engines:
     def __init__(self, instance: Instance, processes: Processes) -> None:
         self._instance = instance
+        self.series = EngineSeries(instance.engine_metrics_dir)
         self._processes = processes
         self.manager: Process | None = None
         self.carryover = Carryover()
@@ -123,6 +125,5 @@ class Engines:
     def _spawn(self, *arguments: str) -> Process:
         environment = dict(os.environ)
         if self._instance.settings.enable_metrics:
-            os.makedirs(self._instance.engine_metrics_dir, exist_ok=True)
-            environment["PROMETHEUS_MULTIPROC_DIR"] = self._instance.engine_metrics_dir
+            environment["PROMETHEUS_MULTIPROC_DIR"] = self.series.folder_of(0)
         return self._processes.spawn("manager", "request manager", environment, *arguments)

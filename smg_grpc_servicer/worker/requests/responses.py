@@ -27,7 +27,7 @@ async def write_responses(stream: Stream, request_id: str, write: Write) -> None
     if len(cursors) > 1:
         # The first sample goes ahead, and the router retries no refusal that follows a response.
         await stream.wait(samples=2)
-    stream.send_at_once = send_at_once
+    stream.send_at_once = send_at_once if EagerWriter.works else None
     remaining = len(cursors)
     try:
         while remaining:

@@ -1,10 +1,10 @@
 """One real distilgpt2 server for this whole folder, since a start takes most of a minute."""
 
 import json
-import time
 
 import pytest
 
+from tests.support.fair_time import fair_time
 from tests.support.faults import FaultyServer
 from tests.support.models import distilgpt2
 from tests.support.server import CLI
@@ -40,10 +40,11 @@ def server(tmp_path_factory, collector):
     # Without a C++ compiler, which SGLang's penalties would need.
     env = {"CXX": "/nonexistent", "SMG_PAIRING_PROTOCOL": "v1", "SMG_SGLANG_SERVICER_IMPL": "rust"}
     env["SGLANG_TORCH_PROFILER_DIR"] = str(tmp_path_factory.getbasetemp())
+    began = fair_time()
     with FaultyServer(directory, *flags, command=command, env=env) as server:
         wait_until(lambda: server.check("liveness") and server.check("liveness", server.address))
         server.scrape()
-        server.ports_opened_after = time.monotonic() - server.started_at
+        server.ports_opened_after = fair_time() - began
         server.phase_when_ports_opened = server.status().phase
         server.admin_key = [("authorization", f"Bearer {SECRET}")]
         yield server.wait_ready()

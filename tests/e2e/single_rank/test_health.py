@@ -7,6 +7,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.e2e.single_rank.conftest import STALL
 from tests.support.calls import completes
+from tests.support.fair_time import stretched
 from tests.support.waiting import holds_until, wait_until
 
 
@@ -49,7 +50,7 @@ def test_freezing_an_idle_scheduler_fails_readiness_until_it_resumes(server):
         wait_until(lambda: server.check("readiness") is False, STALL + 1)
         age = server.metric("scheduler_signal_age_seconds", dp_rank=0)
         wait_until(lambda: server.metric("scheduler_signal_age_seconds", dp_rank=0) > age + 0.5)
-        assert not server.stub.HealthCheck(pb.HealthCheckRequest(), timeout=1).healthy
+        assert not server.stub.HealthCheck(pb.HealthCheckRequest(), timeout=stretched(1)).healthy
         assert server.check("liveness")
         wait_until(lambda: not server.stub.GetLoads(pb.GetLoadsRequest()).loads)
         stream = server.stream()

@@ -1,13 +1,13 @@
 """Requests that used to end the server or hold it up, and numbers that are not finite."""
 
 import json
-import time
 
 import pytest
 
 from tests.e2e.single_rank.conftest import STALL
 from tests.e2e.single_rank.test_generate import PROMPT, reference, reference_pass
 from tests.support.calls import completes, failure, outcome
+from tests.support.fair_time import fair_time
 from tests.support.models import encode
 from tests.support.waiting import holds_for, holds_until, wait_until
 
@@ -52,12 +52,12 @@ def test_an_error_that_echoes_a_lone_surrogate_reaches_its_caller(server):
 def test_a_constraint_with_slow_masks_is_given_up(server, regex, samples):
     costly = server.stream(encode(PROMPT), 40, sampling={"regex": regex, "n": samples})
     next(costly)
-    began = time.monotonic()
+    began = fair_time()
     assert server.generate(encode(PROMPT), 6).completion_tokens == 6
     code, details = failure(list, costly)
     assert (code, "too costly" in details) == ("FAILED_PRECONDITION", True)
     # Left to run, the second to the fourth mask alone take 15 s.
-    assert time.monotonic() - began < 6
+    assert fair_time() - began < 6
 
 
 def test_hidden_states_of_every_chunk(server):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import get_args
 
 from prometheus_client.core import (
@@ -11,17 +10,16 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.multiprocess import MultiProcessCollector
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
 from smg_grpc_servicer.health.lifecycle import Phase
 from smg_grpc_servicer.health.verdicts import RankState
 from smg_grpc_servicer.ipc.reports import WarmupState
-from smg_grpc_servicer.observability.episodes import Episodes
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
-from smg_grpc_servicer.recovery.restarts import Restarts
 from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
+from smg_grpc_servicer.supervisor.engine.restarts import Restarts
+from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 
 _PREFIX = "smg_servicer_"
@@ -77,13 +75,6 @@ def load_metrics(
             (episodes.stalled_seconds[rank] for rank in ranks),
         ),
     ]
-
-
-def engine_metrics(directory: str) -> Iterable[Metric]:
-    """What SGLang's processes have written, under --enable-metrics. It takes no lock of theirs."""
-    files = [str(path) for path in Path(directory).rglob("*.db")]
-    merged: Iterable[Metric] = MultiProcessCollector.merge(files)
-    return merged
 
 
 def _family(name: str, meaning: str, labels: str, samples: Iterable[tuple[object, ...]]) -> Metric:

@@ -7,7 +7,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.errors import invalid
 from smg_grpc_servicer.ipc.facts import EngineFacts, Vision
 from smg_grpc_servicer.ipc.work import Images, Tensor
-from smg_grpc_servicer.worker.checks import check_range, check_size
+from smg_grpc_servicer.limits.checks import check_range, check_size
 from smg_grpc_servicer.worker.image_layouts import (
     INTEGER_TYPECODES,
     count_tiled_images,

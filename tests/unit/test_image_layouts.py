@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.ipc.facts import Pooling, SampleImage, Tiling, Vision
 from smg_grpc_servicer.ipc.work import Tensor
-from tests.unit.test_validation import grid, pixels, refusal, validate, validate_image
+from tests.unit.worker.test_validation import grid, pixels, refusal, validate, validate_image
 
 PATCH, END = 9, 8
 

@@ -1,4 +1,4 @@
-"""Mixed requests, cancels, slow readers, scheduler freezes, and kills of every kind, at random."""
+"""Mixed requests, slow readers, freezes, kills of every kind and admin calls, at random."""
 
 import argparse
 import concurrent.futures
@@ -17,7 +17,9 @@ import psutil
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from tests.scripted.scheduler import expected_tokens
+from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc import calls
+from tests.scripted.scheduler import VOCAB_SIZE, expected_tokens
 from tests.scripted.server import ScriptedServer
 from tests.support.calls import completes, generate_request, streamed_tokens
 from tests.support.server import CHANNEL_OPTIONS, ROOT, files_of
@@ -25,6 +27,8 @@ from tests.support.waiting import holds_for, holds_until, wait_until
 
 CLIENTS = 24
 STALL = 2
+# Each set of weights adds one of these to every token.
+SHIFTS = range(4)
 # The most seconds that a request takes to get there, on a busy machine.
 REACHES_A_WORKER = 0.5
 # Allocators keep some of what a peak has taken.
@@ -79,27 +83,32 @@ def one_request(stub, rng, kills):
         call.cancel()
     own = {"invalid": "INVALID_ARGUMENT", "cancel": "CANCELLED", "deadline": "DEADLINE_EXCEEDED"}
     if outcome == "UNAVAILABLE":
-        # Only a request that no engine has had may be turned away during a restart.
+        # Only a request that no engine has had may be turned away.
         is_refused = not responses and kills.may_have_refused(began_at, call.details())
         assert is_refused or kills.may_have_hit(stub), (kind, call.details())
         if is_refused:
             time.sleep(0.1)
-            return "refused during a restart"
+            return "refused during a restart or a cordon"
     else:
         assert outcome in ("OK", own.get(kind)), (kind, outcome)
     assert {response.request_id for response in responses} <= {request.request_id}
-    for index in range(samples):
-        tokens = streamed_tokens(responses, index)
-        assert tokens == expected_tokens(prompt, len(tokens), index)
+    outputs = [(index, streamed_tokens(responses, index)) for index in range(samples)]
+    outputs += [(complete.index, complete.output_ids) for complete in completes(responses)]
+    shifts = {
+        (token - unshifted) % VOCAB_SIZE
+        for index, tokens in outputs
+        for token, unshifted in zip(
+            tokens, expected_tokens(prompt, len(tokens), index), strict=True
+        )
+    }
+    assert shifts in [set(), *({shift} for shift in SHIFTS)], (kind, shifts)
     if outcome == "OK":
         assert [complete.index for complete in completes(responses)] == list(range(samples))
         for complete in completes(responses):
-            made = (
-                complete.completion_tokens
-                if (kind, complete.finish_reason) == ("abort", "abort")
-                else count
-            )
-            assert list(complete.output_ids) == expected_tokens(prompt, made, complete.index)
+            may_be_aborted = kind == "abort" or kills.aborted_at > began_at
+            is_cut = may_be_aborted and complete.finish_reason == "abort"
+            made = complete.completion_tokens if is_cut else count
+            assert len(complete.output_ids) == made
             assert kind == "whole" or len(streamed_tokens(responses, complete.index)) == made
     return outcome
 
@@ -111,9 +120,13 @@ class Kills:
         self.last_at = 0.0
         # When the last kill of an engine came, and when the server was ready again.
         self.outage = (0.0, 0.0)
+        # When the last admin call that aborts had returned.
+        self.aborted_at = 0.0
 
     def may_have_refused(self, began_at, details):
-        is_for_it = details.startswith(("the engine is restarting", "the request manager is gone"))
+        is_for_it = details.startswith(
+            ("the engine is restarting", "the request manager is gone", "cordoned")
+        )
         return is_for_it and self.outage[0] - REACHES_A_WORKER < began_at < self.outage[1] + 1
 
     def may_have_hit(self, stub):
@@ -136,6 +149,56 @@ def client(address, rng, kills, done):
     return outcomes
 
 
+ADMIN_CALLS = (
+    *("pause", "pause across a kill", "update", "update beside a kill", "cordon"),
+    *("adapter", "restart-engine", "log-level"),
+)
+
+
+def one_admin_call(server, rng, kills, call):
+    def is_back():
+        return server.status().phase == "serving"
+
+    aborts = rng.random() < 0.3
+    if aborts:
+        kills.aborted_at = math.inf
+    if call.endswith(("kill", "cordon", "engine")):
+        kills.outage = (time.monotonic(), math.inf)
+    if call.startswith("pause"):
+        server.admin(calls.Pause("abort" if aborts else rng.choice(["in_place", "retract"])))
+        if call.endswith("kill"):
+            server.kill()
+            wait_until(lambda: server.states() == ["paused"] * 2, 60)
+        holds_for(lambda: server.check("liveness") and not server.check("readiness"), rng.random())
+        server.admin(calls.Continue())
+    elif call.startswith("update"):
+        update = calls.UpdateWeights(server.weights(rng.choice(SHIFTS)), abort_all_requests=aborts)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            updating = pool.submit(server.admin, update)
+            if call.endswith("kill"):
+                time.sleep(rng.random())
+                server.kill()
+            if error := updating.exception():
+                assert isinstance(error, RequestError), error
+                assert (call, error.code) == ("update beside a kill", "UNAVAILABLE"), error
+    elif call == "cordon":
+        server.admin(calls.Cordon(wait=60))
+        assert server.status().requests_in_flight == 0
+        server.admin(calls.Uncordon())
+    elif call == "adapter":
+        server.admin(calls.LoadAdapter("soak", "/adapter"))
+        server.admin(calls.UnloadAdapter("soak"))
+    else:
+        server.admin(
+            calls.RestartEngine() if call == "restart-engine" else calls.SetLogLevel("info")
+        )
+    holds_until(
+        lambda: server.check("liveness"), lambda: is_back() and server.check("readiness"), 60
+    )
+    kills.outage = (kills.outage[0], min(kills.outage[1], time.monotonic()))
+    kills.aborted_at = min(kills.aborted_at, time.monotonic())
+
+
 def one_fault(server, rng, kills):
     def healthy():
         return server.check("liveness") and server.check("readiness")
@@ -144,7 +207,10 @@ def one_fault(server, rng, kills):
     victims = server.pids("worker")[1:]
     kinds = ["none", "short freeze", "long freeze", "worker kill" if victims else "none"]
     fault = rng.choice([*kinds, rng.choice(["scheduler", "scheduler", "manager"]) + " kill"])
-    if fault in ("scheduler kill", "manager kill"):
+    if rng.random() < 0.4:
+        fault = rng.choice(ADMIN_CALLS)
+        one_admin_call(server, rng, kills, fault)
+    elif fault in ("scheduler kill", "manager kill"):
         role = fault.split()[0]
         kills.outage = (time.monotonic(), math.inf)
         server.kill(role, rng.randrange(2) if role == "scheduler" else 0)

@@ -106,7 +106,7 @@ def _show(
             console.print(render(status, events))
 
 
-def render(status: ServerStatus, events: Sequence[Event] = ()) -> Group:
+def render(status: ServerStatus, events: Sequence[Event]) -> Group:
     heading = Text.assemble(
         (f"{status.model}  " if status.model else "", "bold"),
         _coloured(status.phase),
@@ -141,6 +141,8 @@ def _requests(status: ServerStatus) -> Text:
         line += f", the oldest for {status.oldest_request_age_seconds:.1f} s"
     if status.weight_version not in ("", "default"):
         line += f". Weights: {status.weight_version}"
+    if status.weights_id:
+        line += f". Weights id: {status.weights_id}"
     return Text(line)
 
 

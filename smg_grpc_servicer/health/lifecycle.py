@@ -1,49 +1,50 @@
-"""The server's phase."""
+"""The server's phase. It follows the engine's runs, until a signal or a failure ends the server."""
 
 from typing import Literal
 
-Phase = Literal["loading", "warming", "serving", "recovering", "draining", "failed"]
+from smg_grpc_servicer.health.engine_run import EngineRun, Event, Incident
 
-_NEXT: dict[Phase, tuple[Phase, ...]] = {
-    "loading": ("warming", "draining", "failed"),
-    "warming": ("serving", "draining", "failed"),
-    "serving": ("recovering", "draining", "failed"),
-    "recovering": ("serving", "draining", "failed"),
-    "draining": (),
-    "failed": (),
-}
+Phase = Literal["loading", "warming", "serving", "recovering", "draining", "failed"]
 
 
 class Lifecycle:
     def __init__(self, now: float) -> None:
         self.phase: Phase = "loading"
         self.since = now
+        self.run = EngineRun(0)
         self.has_served = False
         # The first cause. It is kept when a draining server fails, whose phase stays.
         self.failure = ""
-        # Why the engine is being replaced. This too goes on in a draining server.
-        self.outage = ""
-        self.engine_is_warm = False
-        # Why an operator's calls keep the server unready. It stays live.
-        self.set_aside: list[str] = []
 
-    def enter(self, phase: Phase, now: float) -> bool:
-        """Move on if the table allows it, and say whether it did."""
-        if phase not in _NEXT[self.phase]:
-            return False
-        self.phase, self.since = phase, now
-        if phase == "serving":
-            self.has_served = self.engine_is_warm = True
-        return True
+    def on(self, event: Event, now: float) -> bool:
+        """Passes it to the run, and says whether it was in time."""
+        is_in_time = self.run.on(event)
+        if self.run.state == "serving":
+            self._enter("serving", now)
+            self.has_served |= self.phase == "serving"
+        elif self.has_served:
+            self._enter("recovering", now)
+        elif self.run.is_loaded:
+            self._enter("warming", now)
+        return is_in_time
 
-    def lose_engine(self, cause: str, now: float) -> None:
-        self.outage, self.engine_is_warm = cause, False
-        self.enter("recovering", now)
+    def end_run(self, incident: Incident, now: float) -> bool:
+        """False if it is ending already: one failure brings others after it."""
+        if is_first := self.on("failed", now):
+            incident.at, self.run.incident = now, incident
+        return is_first
 
-    def end_outage(self, now: float) -> None:
-        self.outage = ""
-        self.enter("serving", now)
+    def begin_run(self, number: int) -> None:
+        assert self.run.state == "ended"
+        self.run = EngineRun(number, follows=self.run.incident)
+
+    def drain(self, now: float) -> None:
+        self._enter("draining", now)
 
     def fail(self, cause: str, now: float) -> None:
         self.failure = self.failure or cause
-        self.enter("failed", now)
+        self._enter("failed", now)
+
+    def _enter(self, phase: Phase, now: float) -> None:
+        if self.phase not in (phase, "draining", "failed"):
+            self.phase, self.since = phase, now

@@ -1,7 +1,8 @@
-"""The verdicts on a whole server: its ranks, its own processes, and whether it takes requests."""
+"""The verdicts on a whole server: its ranks, and its own processes."""
 
 from typing import NamedTuple
 
+from smg_grpc_servicer.health.engine_run import EngineRun
 from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.gaps import GapDetector
 from smg_grpc_servicer.health.lifecycle import Lifecycle
@@ -58,19 +59,17 @@ class ServerWatch:
         lifecycle: Lifecycle,
         evidence: list[RankEvidence],
         reported_at: float,
-        dead_ranks: dict[int, str],
+        set_aside: list[str],
         now: float,
     ) -> Judgement:
         """`evidence` is from the request manager's report of `reported_at`."""
         as_of = now - self._unwatched(reported_at, now)
-        ranks = [
-            self._judge_rank(each, lifecycle, dead_ranks, reported_at, as_of) for each in evidence
-        ]
+        ranks = [self._judge_rank(each, lifecycle.run, reported_at, as_of) for each in evidence]
         of_engine = rank_troubles(ranks)
         silence = as_of - reported_at
-        if lifecycle.engine_is_warm and (state := overdue_state(silence, self._timeouts)):
+        if lifecycle.run.is_warm and (state := overdue_state(silence, self._timeouts)):
             of_engine.insert(0, Trouble(state, _manager_is_silent(silence)))
-        services = judge_services(lifecycle, of_engine + self._worker_troubles(now))
+        services = judge_services(lifecycle, of_engine + self._worker_troubles(now), set_aside)
         worst = max(of_engine, key=lambda trouble: trouble.state != "stalled", default=None)
         return Judgement(ranks, services, worst)
 
@@ -83,14 +82,13 @@ class ServerWatch:
     def _judge_rank(
         self,
         evidence: RankEvidence,
-        lifecycle: Lifecycle,
-        dead: dict[int, str],
+        run: EngineRun,
         reported_at: float,
         now: float,
     ) -> RankVerdict:
-        if evidence.dp_rank in dead:
-            return RankVerdict(evidence.dp_rank, "dead", dead[evidence.dp_rank])
-        if not lifecycle.engine_is_warm:
+        if evidence.dp_rank in run.dead_ranks:
+            return RankVerdict(evidence.dp_rank, "dead", run.dead_ranks[evidence.dp_rank])
+        if not run.is_warm:
             # First steps can compile kernels for minutes; --warmup-timeout bounds those.
             return RankVerdict(evidence.dp_rank, "starting")
         verdict = judge_rank(evidence, now, self._timeouts)
@@ -110,15 +108,6 @@ class ServerWatch:
 
 def _manager_is_silent(seconds: float) -> str:
     return f"the request manager has been silent for {seconds:.1f} s"
-
-
-def refusal(services: dict[str, Verdict], *, accepts_while_draining: bool) -> str:
-    """Why new requests are refused; empty while they are taken."""
-    # A stalled rank may yet resume. Behind a hung one, retries would pile up without end.
-    for service in ("liveness", "startup"):
-        if not services[service].serving:
-            return services[service].reason
-    return "" if accepts_while_draining else "the server is draining"
 
 
 def worker_answers(silence: float, timeouts: Timeouts) -> bool:

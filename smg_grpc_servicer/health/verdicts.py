@@ -133,15 +133,18 @@ def restarting(cause: str) -> str:
     return f"{_PHASE_REASONS['recovering']}: {cause}"
 
 
-def judge_services(lifecycle: Lifecycle, troubles: list[Trouble]) -> dict[str, Verdict]:
+def judge_services(
+    lifecycle: Lifecycle, troubles: list[Trouble], set_aside: list[str]
+) -> dict[str, Verdict]:
+    """`set_aside` are the reasons for which an operator's calls keep the server unready."""
     phase_reason = lifecycle.failure or _PHASE_REASONS[lifecycle.phase]
-    if lifecycle.phase == "recovering":
-        phase_reason = restarting(lifecycle.outage)
+    if lifecycle.phase == "recovering" and (outage := lifecycle.run.outage):
+        phase_reason = restarting(outage.cause)
     started = lifecycle.has_served
     verdicts = {"startup": Verdict(started, "warm-up has finished" if started else phase_reason)}
     for service, rule in _RULES.items():
         causes = [trouble.description for trouble in troubles if trouble.state in rule.fails_on]
-        causes += lifecycle.set_aside if rule.heeds_operator else ()
+        causes += set_aside if rule.heeds_operator else ()
         if lifecycle.failure or lifecycle.phase not in rule.passes_in:
             verdicts[service] = Verdict(False, phase_reason)
         else:

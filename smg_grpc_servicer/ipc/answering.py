@@ -1,12 +1,12 @@
 """The answering end of a call."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
 from smg_grpc_servicer.errors import RequestError, one_line
 from smg_grpc_servicer.ipc.calls import Call, Operation, Reply, Result
 from smg_grpc_servicer.ipc.link import Link
+from smg_grpc_servicer.tasks import Scope
 
 logger = logging.getLogger(__name__)
 
@@ -14,20 +14,21 @@ logger = logging.getLogger(__name__)
 class Answerer:
     def __init__(self, perform: Callable[[Operation], Awaitable[Result]]) -> None:
         self._perform = perform
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._scope = Scope()
 
     def on_call(self, link: Link, call: Call) -> None:
-        task = asyncio.create_task(self._answer(link, call))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._scope.start(self._answer(link, call))
 
     async def _answer(self, link: Link, call: Call) -> None:
-        try:
-            result = await self._perform(call.operation)
-        except RequestError as error:
-            result = Result(code=error.code, message=error.message)
-        except Exception as error:
-            # Or the caller would wait for ever.
-            logger.exception("%s failed", type(call.operation).__name__)
-            result = Result(code="INTERNAL", message=one_line(error))
-        link.send(Reply(call.id, result))
+        link.send(Reply(call.id, await as_result(call.operation, self._perform(call.operation))))
+
+
+async def as_result(operation: object, work: Awaitable[Result]) -> Result:
+    """A call that fails has failed alone, also when its caller has long left."""
+    try:
+        return await work
+    except RequestError as error:
+        return Result.of_error(error)
+    except Exception as error:
+        logger.exception("%s failed", type(operation).__name__)
+        return Result(False, one_line(error), "INTERNAL")

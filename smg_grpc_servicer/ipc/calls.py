@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from smg_grpc_servicer.errors import Code
+from smg_grpc_servicer.errors import Code, RequestError
+from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.work import Cancel, Embed, Generate, Rows
 from smg_grpc_servicer.logs import level_named
 
@@ -24,6 +25,10 @@ class Control(msgspec.Struct, tag=True):
         """Its budget, and the time for which it may first wait for requests to end."""
         return budget
 
+    def overdue(self, seconds: float) -> RequestError:
+        message = f"{type(self).__name__} did not finish on every rank within {seconds:g} s"
+        return RequestError("DEADLINE_EXCEEDED", message)
+
 
 def _check_line(name: str, text: str | None, longest: int) -> None:
     """Such text goes into reasons, labels and log lines."""
@@ -38,7 +43,30 @@ class Adapter(msgspec.Struct):
     pinned: bool
 
 
+class Gate(msgspec.Struct, frozen=True, tag=True):
+    """Which requests an engine starts. Workers hear of it too, in order with their rows."""
+
+    # Who waits. Under "new", a request that an earlier engine has had still starts.
+    stops: Literal["none", "new", "all"] = "all"
+    # An engine is warmed before it is paused again.
+    passes_warmups: bool = True
+    # Why no client's request can run on these weights.
+    obstacle: str = ""
+    # A number for the weights, which changes unless tokens of the last ones may be continued.
+    weights: int = 0
+    # By lora_id, each adapter that requests may use, and a number of the same series.
+    adapters: dict[str, tuple[Adapter, int]] = {}
+
+    def number_for(self, lora_id: str | None) -> int:
+        """Numbers only rise, so this one changes with the weights and with the adapter."""
+        adapter = self.adapters.get(lora_id or "")
+        return max(self.weights, adapter[1]) if adapter else self.weights
+
+
 class Abort(msgspec.Struct, tag=True):
+    # Seconds to wait for a scheduler's last output: a step or two.
+    patience: ClassVar[float] = 1.0
+
     caller_id: str
 
 
@@ -210,6 +238,30 @@ class ReadKvEvents(msgspec.Struct, tag=True):
     position: int
 
 
+class AbortBegun(msgspec.Struct, tag=True):
+    """Ends all requests but the new ones that wait at the gate."""
+
+
+class Check(msgspec.Struct, tag=True):
+    """Whether the engine could do this. The result of an update's has its files."""
+
+    operation: Pause | UpdateWeights
+
+
+class Survey(msgspec.Struct, tag=True):
+    model_path: str
+
+
+class LoadWeights(msgspec.Struct, tag=True):
+    update: UpdateWeights
+    # As they were when they were checked, or first loaded.
+    files: Files
+    # These weights have been served before, and no others will do.
+    is_restore: bool = False
+    # Whether requests that have begun may go on under them.
+    may_mix: bool = False
+
+
 class KvSnapshotPart(msgspec.Struct, array_like=True):
     """The fields of the router's KvSnapshotChunk."""
 
@@ -227,12 +279,16 @@ class KvBatch(msgspec.Struct, array_like=True):
     snapshot: KvSnapshotPart | None = None
 
 
-# What goes through the supervisor, which passes on those that are a Control.
+# What goes through the supervisor.
 AdminOperation = (
     Cordon | Uncordon | Pause | Continue | UpdateWeights | SetLogLevel | RestartEngine
 ) | (StartProfile | StopProfile | LoadAdapter | UnloadAdapter)
-Operation = (
-    AdminOperation | ReadHistory | FlushCache | Abort | ListAdapters | SeekKvEvents | ReadKvEvents
+# What brings an engine nearer to the wanted state.
+Step = (
+    Gate | AbortBegun | Pause | Continue | LoadWeights | LoadAdapter | UnloadAdapter | SetLogLevel
+)
+Operation = (AdminOperation | Step | Check | Survey | ReadHistory) | (
+    FlushCache | Abort | ListAdapters | SeekKvEvents | ReadKvEvents
 )
 
 
@@ -251,10 +307,20 @@ class Result(msgspec.Struct, omit_defaults=True):
     kv_position: int = 0
     # Of a failed update: a rank may have other weights than before.
     is_damaged: bool = False
+    # Of a failed update: it was refused before any load began.
+    is_untouched: bool = False
+    # Of a step: nothing was done, since requests are in its way.
+    is_early: bool = False
+    # Of what was checked, or of what the engine now holds.
+    files: Files | None = None
     # Of a failed update: it has loaded, and some weights are NaN or infinite.
     is_not_finite: bool = False
     # A serialized smg.servicer.v1.History.
     history: bytes = b""
+
+    @classmethod
+    def of_error(cls, error: RequestError) -> "Result":
+        return cls(success=False, message=error.message, code=error.code)
 
 
 class Reply(msgspec.Struct, tag=True):
@@ -271,4 +337,4 @@ class Identify(msgspec.Struct, tag=True):
 
 
 ToManager: Any = Generate | Embed | Cancel | Call | Identify
-FromManager: Any = Rows | Reply
+FromManager: Any = Rows | Reply | Gate

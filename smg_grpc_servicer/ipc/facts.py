@@ -117,8 +117,6 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     max_adapters: int | None = None
     traces: bool = False
     tokenizer_dir: str | None = None
-    # Where the first weights are, also if --model-path is a name on the hub.
-    model_dir: str | None = None
     series: SeriesLayout = msgspec.field(default_factory=SeriesLayout)
 
     # Further fields of GetModelInfoResponse, by name.

@@ -14,10 +14,13 @@ from typing import Any, BinaryIO, cast
 
 import msgspec
 
+from smg_grpc_servicer.tasks import Scope
+
+MOST_BACKLOG_BYTES = 1 << 30
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 # uvloop closes a listener that nothing refers to, at the next garbage collection.
-_listeners: list[asyncio.Task[None]] = []
+_listeners = Scope()
 _LOOK_FOR_THE_PATH_EVERY = 1.0
 
 
@@ -47,14 +50,25 @@ class Link(asyncio.Protocol):
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
 
+    @property
+    def backlog(self) -> int:
+        """The bytes that the peer has yet to take."""
+        return 0 if self._transport is None else self._transport.get_write_buffer_size()
+
     def send(self, message: msgspec.Struct) -> None:
         """Never blocks. A message for a closed link is dropped."""
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(frame(message))
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            return
+        if transport.get_write_buffer_size() > MOST_BACKLOG_BYTES:
+            # A gap in the messages would be worse: both ends know how to recover from a close.
+            transport.abort()
+        else:
+            transport.write(frame(message))
 
     def send_unless_backed_up(self, message: msgspec.Struct) -> None:
         """For messages that the next one replaces, so that a frozen peer costs no memory."""
-        if self._transport is not None and not self._transport.get_write_buffer_size():
+        if not self.backlog:
             self.send(message)
 
     def close(self) -> None:
@@ -101,7 +115,7 @@ async def listen(path: str, make_link: Callable[[], Link]) -> None:
                     _check_own_directory(os.path.dirname(path))
                     server = await open_path()
 
-    _listeners.append(asyncio.create_task(keep_open(await open_path())))
+    _listeners.start(keep_open(await open_path()))
 
 
 def _check_own_directory(path: str) -> None:

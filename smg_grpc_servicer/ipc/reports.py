@@ -5,8 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
-from smg_grpc_servicer.ipc.calls import Adapter, SetLogLevel, UpdateWeights
+from smg_grpc_servicer.ipc.calls import Adapter, SetLogLevel
 from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.stats import RequestStats
 
 WarmupState = Literal["pending", "queued", "running", "done", "skipped", "failed"]
@@ -28,35 +29,49 @@ class Warmup(msgspec.Struct):
         return self.state in ("done", "skipped")
 
 
-class EngineProcess(msgspec.Struct, tag=True):
+class FromEngine(msgspec.Struct, tag=True, kw_only=True):
+    # The sender's run. The supervisor drops what comes from any but the current one.
+    run: int = 0
+
+
+class EngineProcess(FromEngine):
     """A scheduler, or the data-parallel controller, exists. Its death ends the engine."""
 
     role: Literal["scheduler", "controller"]
     name: str
     pid: int
     dp_rank: int | None = None
-    # Here and below: the sender's process group, which tells one engine from the next.
-    group: int = 0
 
 
-class EngineLoaded(msgspec.Struct, tag=True):
+class ReadingFiles(FromEngine):
+    """The load begins. Hashing beside it finds the files in the page cache."""
+
+    files: Files
+
+
+class EngineLoaded(FromEngine):
     facts: EngineFacts
-    group: int = 0
-    # For workers: how many engines came before this one.
-    number: int = 0
+    files: Files
+    # Those of --lora-paths.
+    adapters: list[tuple[Adapter, Files]]
 
 
-class EngineReport(msgspec.Struct, tag=True):
+class EngineReport(FromEngine):
     sent_at: float
     ranks: list[RankEvidence]
     pending_requests: int
-    dropped_log_lines: int = 0
-    group: int = 0
-    # New requests wait in the request manager.
-    is_gated: bool = False
+    dropped_log_lines: int
+    # Samples that the schedulers have.
+    begun: int
+    # The names of adapters that the gate no longer admits, and that requests still use.
+    adapters_in_use: list[str]
 
 
-class ControlEnded(msgspec.Struct, tag=True):
+class EngineFailure(FromEngine):
+    cause: str
+
+
+class ControlEnded(FromEngine):
     """For the history, of a call that did not pass through the supervisor."""
 
     name: str
@@ -64,35 +79,21 @@ class ControlEnded(msgspec.Struct, tag=True):
     failure: str
 
 
-class Steered(msgspec.Struct):
-    """What operators have done to an engine."""
-
-    # Empty, or the mode.
-    pause: str = ""
-    # The newest update that succeeded.
-    weights: UpdateWeights | None = None
-    # Why the weights cannot be trusted. A new engine loads them afresh.
-    damage: str = ""
-
-
-class Carryover(msgspec.Struct, tag=True):
-    """What callers have changed in an engine. The supervisor keeps it for the next one."""
-
-    # None stands for those of --lora-paths.
-    adapters: list[Adapter] | None = None
-    # By the path of the model or of an adapter, what its files were like when they were loaded.
-    stamps: dict[str, str] = {}
-    steered: Steered = msgspec.field(default_factory=Steered)
-
-    @property
-    def is_from_an_engine(self) -> bool:
-        return self.adapters is not None
-
-
 class AwaitingHandover(msgspec.Struct, tag=True):
-    """A request manager has imported all it needs. The answer, at its turn, is a Carryover."""
+    """A request manager has imported all it needs. The answer comes once no other engine exists."""
 
-    group: int
+    run: int
+
+
+class Handover(msgspec.Struct, tag=True):
+    is_restart: bool
+
+
+class EngineRestored(msgspec.Struct, tag=True):
+    """For workers: this run is theirs to warm up."""
+
+    run: int
+    facts: EngineFacts
 
 
 class EngineLost(msgspec.Struct, tag=True):
@@ -108,10 +109,11 @@ class Blame(msgspec.Struct, tag=True):
     fingerprint: bytes
 
 
-class AbortHeld(msgspec.Struct, tag=True):
-    """An Abort while there is no request manager. The supervisor passes it to every worker."""
+class AbortInWorkers(msgspec.Struct, tag=True):
+    """For requests that no request manager can end. The supervisor passes it to every worker."""
 
-    caller_id: str
+    # None stands for all that an earlier engine has had.
+    caller_id: str | None
 
 
 class Release(msgspec.Struct):
@@ -123,9 +125,8 @@ class Release(msgspec.Struct):
     spared: list[str] = []
 
 
-class Failure(msgspec.Struct, tag=True):
+class WorkerFailure(msgspec.Struct, tag=True):
     cause: str
-    group: int = 0
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -134,7 +135,8 @@ class Hello(msgspec.Struct, tag=True):
 
 class WorkerReport(msgspec.Struct, tag=True):
     listening: bool
-    accepting: bool
+    # When the newest bulletin that it follows was sent.
+    bulletin_at: float
     in_flight: int
     warmup: Warmup
     # What happened since the last report.
@@ -143,8 +145,8 @@ class WorkerReport(msgspec.Struct, tag=True):
     # Of the samples that have no token yet.
     prefill_pending_tokens: int = 0
     has_streams: bool = False
-    # The engine that `warmup` is about.
-    engine: int = 0
+    # The run that `warmup` is about.
+    run: int | None = None
     # Requests that wait for a restart, and how many of them are yet to be run apart.
     held: int = 0
     untried: int = 0
@@ -181,7 +183,7 @@ class Bulletin(msgspec.Struct, tag=True):
     has_streams: bool = False
     release: Release | None = None
     is_recovering: bool = False
-    # After a restart: whose turn it is to run suspects apart, or that all requests may go on.
+    # After a restart: which worker now runs its suspects alone, or that all requests may go on.
     trying: int | None = None
     resumes: bool = False
     quarantined: list[bytes] = []
@@ -190,7 +192,7 @@ class Bulletin(msgspec.Struct, tag=True):
     logging: SetLogLevel | None = None
     is_gated: bool = False
     is_draining: bool = False
-    # The file at which workers take turns, if there are several.
+    # The file whose lock lets one worker warm up at a time, if there are several.
     warmup_lock: str | None = None
 
 
@@ -202,7 +204,11 @@ class Stop(msgspec.Struct, tag=True):
     reason: str
 
 
-FromEngine = EngineProcess | EngineLoaded | EngineReport | Failure
-FromWorker = Hello | WorkerReport | Blame | AbortHeld
-ToSupervisor: Any = FromEngine | FromWorker | Carryover | AwaitingHandover | ControlEnded
-FromSupervisor: Any = Welcome | EngineLoaded | EngineLost | Bulletin | AbortHeld | Warmed | Stop
+ToSupervisor: Any = (
+    (EngineProcess | ReadingFiles | EngineLoaded | EngineReport | EngineFailure | ControlEnded)
+    | (Hello | WorkerReport | Blame | AbortInWorkers | WorkerFailure)
+    | AwaitingHandover
+)
+FromSupervisor: Any = (
+    Welcome | EngineRestored | EngineLost | Bulletin | AbortInWorkers | Warmed | Stop
+)

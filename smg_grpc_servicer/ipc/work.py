@@ -102,6 +102,10 @@ class Work(msgspec.Struct, kw_only=True, omit_defaults=True, tag=True):
     lora_id: str | None = None
     trace_headers: dict[str, str] | None = None
     is_warmup: bool = False
+    # An earlier engine has had it.
+    is_retry: bool = False
+    # The number of the weights that made its tokens so far, as in a Gate.
+    made_by: int | None = None
 
 
 class Generate(Work, kw_only=True):

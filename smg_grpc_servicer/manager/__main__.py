@@ -16,23 +16,31 @@ import uvloop
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link, connect, listen
-from smg_grpc_servicer.ipc.reports import EngineLoaded, Failure, FromSupervisor, Stop, Warmed
+from smg_grpc_servicer.ipc.reports import (
+    EngineFailure,
+    EngineLoaded,
+    FromEngine,
+    FromSupervisor,
+    Stop,
+    Warmed,
+)
 from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
-from smg_grpc_servicer.standby.handover import is_standby, wait_for_handover
+from smg_grpc_servicer.standby.handover import is_standby, own_run
 from smg_grpc_servicer.standby.importing import (
     postpone_collections,
     resume_collections,
     settle_heap,
 )
+from smg_grpc_servicer.weights.survey import survey
 
 logger = logging.getLogger(__package__)
 
-# After a Failure. The supervisor must not see our end before it has read the cause.
+# After a failure. The supervisor must not see our end before it has read the cause.
 _WAIT_TO_BE_ENDED = 1.0
 
 
@@ -50,21 +58,28 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
     # Output that a failed callback dropped would leave streams waiting on a healthy server.
     loop.set_exception_handler(end)
+    orders: dict[object, Callable[[], None]] = {Warmed: engine.freeze_heaps, Stop: engine.shut_down}
     supervisor = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
-    manager = RequestManager(engine, instance.settings, supervisor.send)
-    orders: dict[object, Callable[[], None]] = {Warmed: manager.on_warmed, Stop: engine.shut_down}
+
+    def of_this_run(message: FromEngine) -> FromEngine:
+        message.run = own_run()
+        return message
+
+    manager = RequestManager(
+        engine, instance.settings, lambda ended: supervisor.send(of_this_run(ended))
+    )
     await connect(instance.supervisor_socket, supervisor)
     engine.start(manager)
-    await manager.restore(wait_for_handover(instance))
     await listen(instance.manager_socket, manager.accept)
-    supervisor.send(manager.step())
-    supervisor.send(EngineLoaded(engine.facts, os.getpgrp()))
+    adapters = [(each, survey(each.lora_path)) for each in engine.preloaded_adapters]
+    supervisor.send(of_this_run(manager.step()))
+    supervisor.send(of_this_run(EngineLoaded(engine.facts, engine.files, adapters)))
     resume_collections()
     settle_heap()
 
     def report() -> None:
-        supervisor.send_unless_backed_up(manager.step())
-        loop.call_later(instance.settings.tick, report)
+        supervisor.send_unless_backed_up(of_this_run(manager.step()))
+        loop.call_later(manager.until_next_report, report)
 
     report()
     await ended
@@ -84,7 +99,7 @@ def main() -> None:
             logger.exception("unexpected error")
         drain_log()
         with contextlib.suppress(OSError):
-            notify(instance, Failure(one_line(error)))
+            notify(instance, EngineFailure(one_line(error)))
             time.sleep(_WAIT_TO_BE_ENDED)
     # The schedulers are in our process group, and an ordinary exit would wait for them.
     os.killpg(0, signal.SIGKILL)

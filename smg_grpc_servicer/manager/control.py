@@ -1,20 +1,19 @@
 """Control calls: sent to every rank, answered by every rank, each with a budget of its own."""
 
 import asyncio
-import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
-from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.ipc.answering import as_result
 from smg_grpc_servicer.ipc.calls import Control, Result
 from smg_grpc_servicer.ipc.work import CALL_PREFIX
 from smg_grpc_servicer.manager.engine import Engine
 from smg_grpc_servicer.manager.ranks import Ranks
+from smg_grpc_servicer.tasks import Scope
 
-T = TypeVar("T")
+Work = Callable[[], Awaitable[Result]]
 
 
 @dataclass
@@ -31,34 +30,33 @@ class ControlCalls:
         self._longest_budget = longest_budget
         self._call_numbers = itertools.count()
         self._gatherings: dict[str | None, _Gathering] = {}
-        self._turn = asyncio.Lock()
-        self._running: set[asyncio.Task[Any]] = set()
+        self._one_at_a_time = asyncio.Lock()
+        self._scope = Scope()
         self._newest_call_id = ""
 
     def budget(self, operation: Control) -> float:
         return min(operation.budget, self._longest_budget)
 
-    async def run(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
-        """Run `steps` in their turn, unless the caller's patience ends before that comes."""
-        async with self._patience(operation):
-            await self._turn.acquire()
-            return await asyncio.shield(self._start_turn(operation, steps))
+    async def run(self, operation: Control, work: Work) -> Result:
+        """As `when_free`, for a caller whose patience ends."""
+        try:
+            async with asyncio.timeout(self._longest_wait(operation)):
+                return await self.when_free(operation, work)
+        except TimeoutError:
+            raise operation.overdue(self._longest_wait(operation)) from None
 
-    async def when_free(self, operation: Control, steps: Callable[[], Awaitable[Result]]) -> Result:
-        """As `run`, however long the turn and the replies take to come."""
-        await self._turn.acquire()
-        return await self._start_turn(operation, steps)
-
-    async def outlast(self, operation: Control, work: Awaitable[Result]) -> Result:
-        """For work that begins before its turn, and so must go on without its caller."""
-        async with self._patience(operation):
-            return await asyncio.shield(self._keep_running(work))
+    async def when_free(self, operation: Control, work: Work) -> Result:
+        """Does the work once no other call is under way. Once begun, it outlasts its caller."""
+        await self._one_at_a_time.acquire()
+        task = self._scope.start(as_result(operation, work()))
+        self._scope.start(self._release_after(task, self._longest_wait(operation)))
+        return await asyncio.shield(task)
 
     async def broadcast(self, operation: Control) -> Result:
         return self.combine(await self.gather(operation))
 
     async def gather(self, operation: Control) -> list[Result]:
-        """Every rank's reply. Call it from the `steps` of `run`."""
+        """Every rank's reply. Call it from the `work` of `run` or `when_free`."""
         call_id = f"{CALL_PREFIX}{next(self._call_numbers)}"
         stages = self._engine.facts.pipeline_stages if operation.every_stage_replies else 1
         gathering = self._gatherings[call_id] = _Gathering(len(self._ranks.trackers) * stages)
@@ -96,30 +94,7 @@ class ControlCalls:
     def _longest_wait(self, operation: Control) -> float:
         return operation.longest_wait(self.budget(operation))
 
-    @contextlib.asynccontextmanager
-    async def _patience(self, operation: Control) -> AsyncIterator[None]:
-        patience = self._longest_wait(operation)
-        try:
-            async with asyncio.timeout(patience):
-                yield
-        except TimeoutError:
-            raise RequestError(
-                "DEADLINE_EXCEEDED",
-                f"{type(operation).__name__} did not finish on every rank within {patience:g} s",
-            ) from None
-
-    def _start_turn(
-        self, operation: Control, steps: Callable[[], Awaitable[Result]]
-    ) -> asyncio.Task[Result]:
-        """The turn ends with the budget, since a reply may never come. The steps go on waiting
-        for it, since a late one still changes what the schedulers hold."""
-        task = self._keep_running(steps())
-        turn = self._keep_running(asyncio.wait([task], timeout=self._longest_wait(operation)))
-        turn.add_done_callback(lambda _: self._turn.release())
-        return task
-
-    def _keep_running(self, work: Awaitable[T]) -> asyncio.Task[T]:
-        task = asyncio.ensure_future(work)
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
-        return task
+    async def _release_after(self, task: asyncio.Task[Result], seconds: float) -> None:
+        """A reply may never come. The work goes on waiting, since a late one still has effects."""
+        await asyncio.wait([task], timeout=seconds)
+        self._one_at_a_time.release()

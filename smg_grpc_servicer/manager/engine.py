@@ -7,24 +7,8 @@ from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Adapter, Control, Result
 from smg_grpc_servicer.ipc.facts import EngineFacts
-from smg_grpc_servicer.ipc.work import (
-    CLIENT_PREFIX,
-    PROBE_PREFIX,
-    WARMUP_PREFIX,
-    Detail,
-    Embed,
-    Generate,
-)
-
-__all__ = [
-    "CLIENT_PREFIX",
-    "PROBE_PREFIX",
-    "WARMUP_PREFIX",
-    "Engine",
-    "EngineEvents",
-    "EngineRow",
-    "Launcher",
-]
+from smg_grpc_servicer.ipc.files import Files
+from smg_grpc_servicer.ipc.work import Detail, Embed, Generate
 
 # A request id and its new tokens.
 EngineRow = tuple[str, list[int], Detail | None]
@@ -43,6 +27,8 @@ class EngineEvents(Protocol):
 
 class Engine(Protocol):
     facts: EngineFacts
+    # Of the model that it has started with.
+    files: Files
     preloaded_adapters: list[Adapter]
     publishes_kv_events: bool
 
@@ -75,6 +61,6 @@ class Engine(Protocol):
         """Ask the schedulers to exit."""
 
 
-# Blocks until the model has loaded. Raises FatalError. It calls `turn.wait_for_handover` before it
+# Blocks until the model has loaded. Raises FatalError. It calls `wait_for_handover` before it
 # takes anything that a running engine holds.
 Launcher = Callable[[Instance], Engine]

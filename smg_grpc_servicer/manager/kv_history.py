@@ -38,7 +38,7 @@ class _Rank:
 
 
 class KvHistory:
-    def __init__(self, kept_bytes: int = _KEPT_BYTES, first_number: int = 1) -> None:
+    def __init__(self, first_number: int, kept_bytes: int = _KEPT_BYTES) -> None:
         self._room = kept_bytes
         self._first_number = first_number
         self._ranks: dict[int, _Rank] = {}

@@ -5,8 +5,8 @@ import logging
 import re
 
 from smg_grpc_servicer.health.tracker import RankTracker
-from smg_grpc_servicer.ipc.work import Finish
-from smg_grpc_servicer.manager.engine import PROBE_PREFIX, Engine
+from smg_grpc_servicer.ipc.work import PROBE_PREFIX, Finish
+from smg_grpc_servicer.manager.engine import Engine
 
 logger = logging.getLogger(__name__)
 

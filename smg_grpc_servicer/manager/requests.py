@@ -1,25 +1,24 @@
 """The table of live requests: whose each one is, and where its output goes."""
 
-import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from smg_grpc_servicer.control.admission import at_the_gate
 from smg_grpc_servicer.errors import RequestError, one_line, unreturnable
+from smg_grpc_servicer.ipc.calls import Abort, Gate
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Row, Rows, scheduler_id
 from smg_grpc_servicer.manager.engine import Engine, EngineRow
-from smg_grpc_servicer.manager.gate import Gate, has_begun
 from smg_grpc_servicer.manager.siblings import Siblings, reporting_at_once, shares_its_prompt
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.shm.names import SHM_DIR
 from smg_grpc_servicer.waiting import wait_for
 
 logger = logging.getLogger(__name__)
-
-# Seconds that an Abort waits for a scheduler's last output: a step or two.
-_ABORT_PATIENCE = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -42,64 +41,88 @@ class _Route:
 
 
 @dataclass(slots=True)
-class _Hold:
+class _Loan:
     """What a scheduler may go on using after an abort, until it says that the request ended."""
 
-    segments: list[str]
-    lora_id: str | None
+    segments: list[str] = field(default_factory=list)
+    adapter_name: str | None = None
 
 
 class RequestTable:
-    def __init__(self, engine: Engine, most_paused: int = 0) -> None:
+    def __init__(self, engine: Engine, most_waiting: int, engine_id: Callable[[str], str]) -> None:
+        """`engine_id` gives the schedulers' id of an adapter, by its name."""
         self._engine = engine
+        self._most_waiting = most_waiting
+        self._engine_id = engine_id
         self._routes: dict[str, _Route] = {}
         self._by_caller_id: dict[str, set[str]] = {}
-        self._holds: dict[str, _Hold] = {}
-        self._adapter_users: Counter[str] = Counter()
-        self._adapter_released = asyncio.Event()
+        self._loans: dict[str, _Loan] = {}
         self._siblings = Siblings()
-        self.gate = Gate(most_paused)
+        # At the gate: by scheduler id and in the order of arrival, the work and which sample of it.
+        self._waiting: dict[str, tuple[Generate | Embed, int]] = {}
+        self.gate = Gate()
+        # By an adapter's name, how many samples have started with it.
+        self.adapter_users: Counter[str] = Counter()
 
     def __len__(self) -> int:
         return len(self._routes)
 
     @property
     def in_schedulers(self) -> int:
-        return len(self._routes) - len(self.gate.waiting)
+        return len(self._routes) - len(self._waiting)
 
     def begun(self) -> list[str]:
         """The ids of those that a scheduler has, or that one had before a restart."""
-        waiting = self.gate.waiting
-        return [rid for rid in self._routes if rid not in waiting or has_begun(waiting[rid][0])]
+        waiting = self._waiting
+        return [rid for rid in self._routes if rid not in waiting or waiting[rid][0].is_retry]
 
     def submit(self, client: Client, work: Generate | Embed) -> None:
         sample = 0
         try:
-            waits = self.gate.holds(work)
+            waits = self._has_to_wait(work)
             for sample in range(work.samples):
                 if _has_finished(work, sample):
                     remove_segments(work.images.segments_of(sample) if work.images else ())
                     continue
                 rid = scheduler_id(client.serial, work.key + sample, is_warmup=work.is_warmup)
                 if waits:
-                    self.gate.waiting[rid] = (work, sample)
+                    self._waiting[rid] = (work, sample)
                 else:
                     self._start(rid, work, sample)
                 self._add(rid, client, work, sample)
         except RequestError as error:
-            self.refuse(client, work, error, sample)
+            self._refuse(client, work, error, sample)
 
-    def open_gate(self) -> None:
-        self.gate.is_closed = False
-        for rid, (work, sample) in list(self.gate.waiting.items()):
+    def set_gate(self, gate: Gate) -> None:
+        self.gate = gate
+        for rid, (work, sample) in list(self._waiting.items()):
             try:
-                self._start(rid, work, sample)
-                del self.gate.waiting[rid]
+                if isinstance(fate := at_the_gate(gate, work), RequestError):
+                    raise fate
+                if fate == "runs":
+                    self._start(rid, work, sample)
+                    del self._waiting[rid]
             except RequestError as error:
                 self.end([rid], Detail.of_error(error))
 
-    def refuse(
-        self, client: Client, work: Generate | Embed, error: RequestError, sample: int = 0
+    def _has_to_wait(self, work: Generate | Embed) -> bool:
+        """Raises RequestError if it may neither start nor wait."""
+        if isinstance(fate := at_the_gate(self.gate, work), RequestError):
+            raise fate
+        is_new = not (work.is_warmup or work.is_retry)
+        if fate == "waits" and is_new and self._new_waiting() + work.samples > self._most_waiting:
+            raise RequestError(
+                "RESOURCE_EXHAUSTED",
+                f"generation is paused, and --max-paused-requests ({self._most_waiting}) "
+                "wait already",
+            )
+        return fate == "waits"
+
+    def _new_waiting(self) -> int:
+        return sum(not work.is_retry for work, _ in self._waiting.values())
+
+    def _refuse(
+        self, client: Client, work: Generate | Embed, error: RequestError, sample: int
     ) -> None:
         """End the samples from `sample` on, which no scheduler has seen."""
         if work.images:
@@ -108,9 +131,7 @@ class RequestTable:
         live = next(each for each in range(sample, work.samples) if not _has_finished(work, each))
         client.link.send(Rows([(work.key + live, [], Detail.of_error(error))]))
 
-    def deliver(
-        self, rows: list[EngineRow], dp_rank: int | None = None
-    ) -> list[tuple[str, Finish]]:
+    def deliver(self, rows: list[EngineRow], dp_rank: int | None) -> list[tuple[str, Finish]]:
         """Send each worker its rows in one frame. Return the endings that have no owner."""
         routes = self._routes
         frames: dict[Client, list[Row]] = {}
@@ -129,7 +150,7 @@ class RequestTable:
                 continue
             detail.dp_rank = dp_rank
             if detail.finish is not None:
-                self._release_hold(rid)
+                self._end_loan(rid)
                 if route is None:
                     unowned.append((rid, detail.finish))
                 else:
@@ -151,15 +172,13 @@ class RequestTable:
     async def abort_caller_id(self, caller_id: str) -> int:
         """End every request with exactly this id, even if its scheduler is frozen."""
         rids = list(self._by_caller_id.get(caller_id, ()))
-        await self.abort(rids, _ABORT_PATIENCE)
+        await self.abort(rids, Abort.patience)
         return len(rids)
 
     async def abort(self, rids: list[str], patience: float) -> None:
         """A scheduler's last row has the tokens that it was holding back, so wait for that."""
         aborted = Detail(finish=Finish("abort"))
-        self.end(
-            [rid for rid in rids if rid in self.gate.waiting or rid in self._siblings], aborted
-        )
+        self.end([rid for rid in rids if rid in self._waiting or rid in self._siblings], aborted)
         live = [rid for rid in rids if rid in self._routes]
         for rid in live:
             self._tell_to_abort(rid)
@@ -178,21 +197,21 @@ class RequestTable:
         self.cancel(client, list(client.rids))
         if client.segment_prefix:
             written = {path.name for path in SHM_DIR.glob(f"{client.segment_prefix}*")}
-            held = {name for hold in self._holds.values() for name in hold.segments}
-            remove_segments(written - held)
-
-    async def adapter_unused(self, lora_id: str) -> None:
-        while self._adapter_users[lora_id]:
-            self._adapter_released.clear()
-            await self._adapter_released.wait()
+            lent = {name for loan in self._loans.values() for name in loan.segments}
+            remove_segments(written - lent)
 
     def _start(self, rid: str, work: Generate | Embed, sample: int) -> None:
-        if not (isinstance(work, Generate) and shares_its_prompt(work)):
-            self._hand_over(rid, work, sample)
+        adapter_name = self.gate.adapters[work.lora_id][0].lora_name if work.lora_id else None
+        as_sent = replace(work, lora_id=self._engine_id(adapter_name)) if adapter_name else work
+        if not (isinstance(as_sent, Generate) and shares_its_prompt(as_sent)):
+            self._hand_over(rid, as_sent, sample)
         elif not self._siblings.follow(rid, work, sample):
             interval = self._engine.facts.unstreamed_interval
-            self._hand_over(rid, reporting_at_once(work, sample, interval), sample)
-            self._siblings.lead(rid, work)
+            self._hand_over(rid, reporting_at_once(as_sent, sample, interval), sample)
+            self._siblings.lead(rid, work, as_sent)
+        if adapter_name:
+            self._loans.setdefault(rid, _Loan()).adapter_name = adapter_name
+            self.adapter_users[adapter_name] += 1
 
     def _send_siblings(self, rows: list[EngineRow], dp_rank: int | None) -> None:
         siblings = self._siblings
@@ -234,18 +253,15 @@ class RequestTable:
         self._routes[rid] = _Route(client, work.key + sample, work.caller_id)
         client.rids[work.key + sample] = rid
         self._by_caller_id.setdefault(work.caller_id, set()).add(rid)
-        segments = work.images.segments_of(sample) if work.images else []
-        if segments or work.lora_id:
-            self._holds[rid] = _Hold(segments, work.lora_id)
-        if work.lora_id:
-            self._adapter_users[work.lora_id] += 1
+        if work.images and (segments := work.images.segments_of(sample)):
+            self._loans.setdefault(rid, _Loan()).segments = segments
 
     def _abort(self, rid: str) -> _Route:
         if rid in self._siblings.families:
             # Its worker cancels the others too.
             self._siblings.release(rid)
-        if self.gate.waiting.pop(rid, None) or self._siblings.withdraw(rid):
-            self._release_hold(rid)
+        if self._waiting.pop(rid, None) or self._siblings.withdraw(rid):
+            self._end_loan(rid)
         else:
             self._tell_to_abort(rid)
         return self._remove(rid)
@@ -266,13 +282,12 @@ class RequestTable:
         self._engine.forget(rid)
         return route
 
-    def _release_hold(self, rid: str) -> None:
-        hold = self._holds.pop(rid, None)
-        if hold is not None:
-            remove_segments(hold.segments)
-        if hold is not None and hold.lora_id:
-            self._adapter_users -= Counter([hold.lora_id])
-            self._adapter_released.set()
+    def _end_loan(self, rid: str) -> None:
+        loan = self._loans.pop(rid, None)
+        if loan is not None:
+            remove_segments(loan.segments)
+        if loan is not None and loan.adapter_name:
+            self.adapter_users -= Counter([loan.adapter_name])
 
 
 def _has_finished(work: Generate | Embed, sample: int) -> bool:

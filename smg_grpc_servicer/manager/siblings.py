@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from smg_grpc_servicer.ipc.work import Embed, Generate
+from smg_grpc_servicer.ipc.work import Embed, Generate, Work
 
 
 @dataclass(slots=True)
 class Family:
+    # As it came, and as it is sent.
+    source: Work
     work: Generate
     # By scheduler id, which sample each of the others is.
     waiting: dict[str, int] = field(default_factory=dict)
@@ -31,10 +33,10 @@ class Siblings:
     def __contains__(self, rid: str) -> bool:
         return rid in self._of_waiting
 
-    def lead(self, rid: str, work: Generate) -> None:
-        self.families[rid] = self._of_work[id(work)] = Family(work)
+    def lead(self, rid: str, source: Work, work: Generate) -> None:
+        self.families[rid] = self._of_work[id(source)] = Family(source, work)
 
-    def follow(self, rid: str, work: Generate, sample: int) -> bool:
+    def follow(self, rid: str, work: Work, sample: int) -> bool:
         """False if no sample of this work is ahead."""
         family = self._of_work.get(id(work))
         if family is not None:
@@ -43,7 +45,7 @@ class Siblings:
 
     def release(self, leader: str) -> Family:
         family = self.families.pop(leader)
-        del self._of_work[id(family.work)]
+        del self._of_work[id(family.source)]
         return family
 
     def withdraw(self, rid: str) -> bool:

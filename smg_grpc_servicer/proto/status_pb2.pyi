@@ -27,7 +27,7 @@ class GetHistoryRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket", "weights_id")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class ServerStatus(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADMIN_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -62,7 +63,8 @@ class ServerStatus(_message.Message):
     paused: str
     weight_version: str
     admin_socket: str
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ...) -> None: ...
+    weights_id: str
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ..., weights_id: _Optional[str] = ...) -> None: ...
 
 class History(_message.Message):
     __slots__ = ("events",)

@@ -44,7 +44,7 @@ def access_to(path: str) -> Access:
 
 
 def authorize(
-    settings: Settings, authorization: str, *, is_control: bool, is_private: bool = False
+    settings: Settings, authorization: str, *, is_control: bool, is_private: bool
 ) -> None:
     scheme, _, token = authorization.partition(" ")
 
@@ -77,7 +77,7 @@ def guards(settings: Settings, count: CountCall, *, opens_public: bool = False) 
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, settings: Settings, count: CountCall, *, opens_public: bool = False) -> None:
+    def __init__(self, settings: Settings, count: CountCall, *, opens_public: bool) -> None:
         self._settings = settings
         self._count = count
         self._open = ("open", "public") if opens_public else ("open",)

@@ -59,7 +59,7 @@ class Board:
 class Watch:
     """One watcher's place. It has no queue: whoever reads slowly skips to the newest status."""
 
-    def __init__(self, board: Board, *, verdicts_only: bool = False) -> None:
+    def __init__(self, board: Board, *, verdicts_only: bool) -> None:
         self._board = board
         self._verdicts_only = verdicts_only
         self._event = self._newest()

@@ -20,7 +20,7 @@ class StatusService:
         self,
         board: Board,
         describe_shm: Callable[[], ShmNamespace],
-        ask_supervisor: Callable[[ReadHistory], Awaitable[Result]] | None = None,
+        ask_supervisor: Callable[[ReadHistory], Awaitable[Result]],
     ) -> None:
         self._ask_supervisor = ask_supervisor
         self._board = board
@@ -45,6 +45,4 @@ class StatusService:
         return self._describe_shm()
 
     async def GetHistory(self, request: object, context: Context) -> History:
-        if self._ask_supervisor is None:
-            return History()
         return History.FromString((await self._ask_supervisor(ReadHistory())).history)

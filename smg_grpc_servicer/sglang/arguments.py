@@ -14,7 +14,7 @@ from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.flags import parse_switch
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # We act on these, so SGLang sees one only if it was abbreviated, which we do not recognize.
 _OURS_TO_ENFORCE = (

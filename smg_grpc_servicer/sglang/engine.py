@@ -9,6 +9,7 @@ import zmq
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.ipc.calls import Adapter, Control, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts
+from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.manager.engine import EngineEvents
 from smg_grpc_servicer.manager.zmq_reader import read_forever
@@ -21,7 +22,7 @@ from smg_grpc_servicer.sglang.kv_events import KvSubscriber
 from smg_grpc_servicer.sglang.loads import LoadReader
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.outputs import Outputs
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # As often as the data-parallel controller reads the samples to balance by.
 _RELAY_EVERY = 0.02
@@ -29,6 +30,7 @@ _RELAY_EVERY = 0.02
 
 class SglangEngine:
     facts: EngineFacts
+    files: Files
 
     def __init__(self, sgl: Sglang, model: Model, port_args: Any, settings: Settings) -> None:
         self._sgl = sgl
@@ -63,7 +65,8 @@ class SglangEngine:
             )
             sgl.trace_set_thread_info("Request manager")
 
-    def finish_loading(self, scheduler_info: dict[str, Any]) -> None:
+    def finish_loading(self, scheduler_info: dict[str, Any], files: Files) -> None:
+        self.files = files
         # A scheduler tells its admission limit only in the load samples of its running loop.
         load = self._loads.wait_for_first()
         max_running = load.report["max_running_requests"] if load else None

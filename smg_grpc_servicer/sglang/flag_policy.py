@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,10 @@ from array import array
 from typing import Any
 
 from smg_grpc_servicer.errors import invalid
-from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
-from smg_grpc_servicer.sglang import controls
 from smg_grpc_servicer.sglang.patches.continuations import as_return_address
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.sglang.vision import multimodal_inputs
 
 # Clients name rooms in 32 bits, so rooms above them are free for further samples and for probes.
@@ -23,7 +21,7 @@ class Inputs:
         sgl: Sglang,
         facts: EngineFacts,
         tokenizer: Any,
-        position_processor: Any = None,
+        position_processor: Any,
     ) -> None:
         self._sgl = sgl
         self._facts = facts
@@ -70,10 +68,6 @@ class Inputs:
         # A busy scheduler drops the probe and echoes only this.
         request.http_worker_ipc = rid
         return request
-
-    def control(self, call_id: str, operation: calls.Control) -> Any:
-        """The message to which the schedulers reply."""
-        return controls.messages(self._sgl, self._facts, call_id, operation)[-1]
 
     def _pinned_rank(self, work: Generate | Embed) -> int | None:
         # The decode server would look for the KV cache on the room's rank.

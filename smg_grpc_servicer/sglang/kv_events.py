@@ -7,7 +7,7 @@ import zmq
 
 from smg_grpc_servicer.manager.engine import EngineEvents
 from smg_grpc_servicer.manager.zmq_reader import read_forever
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 

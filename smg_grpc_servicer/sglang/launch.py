@@ -12,7 +12,7 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
+from smg_grpc_servicer.ipc.reports import EngineFailure, EngineProcess, ReadingFiles
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, spare_plan, versions
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
@@ -24,12 +24,13 @@ from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
 from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.shm.names import semaphore_prefix
 from smg_grpc_servicer.standby.handover import is_standby, wait_for_handover
 from smg_grpc_servicer.standby.importing import resume_collections
 from smg_grpc_servicer.standby.spares import Spares
 from smg_grpc_servicer.standby.variables import with_variables
+from smg_grpc_servicer.weights.survey import as_loaded
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,9 @@ def launch(instance: Instance) -> SglangEngine:
         if is_standby():
             model.load_preprocessors()
             spares.wait_until_imported()
-        is_restart = wait_for_handover(instance).is_from_an_engine
+        is_restart = wait_for_handover(instance).is_restart
+        files = model.survey()
+        notify(instance, ReadingFiles(files))
         is_prefill = model.args.disaggregation_mode == "prefill"
         noticed_at = fail_heartbeats(sgl) if is_restart and is_prefill else 0.0
         port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
@@ -75,7 +78,7 @@ def launch(instance: Instance) -> SglangEngine:
             model.load_preprocessors()
         launched.wait_for_ready()
         model.special_tokens = read_special_tokens(instance.engine_dir)
-        engine.finish_loading(launched.scheduler_infos[0])
+        engine.finish_loading(launched.scheduler_infos[0], as_loaded(files, model.survey()))
     time.sleep(max(0.0, noticed_at - time.monotonic()))
     return engine
 
@@ -103,7 +106,7 @@ def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) 
     cpu.turn_compiling_off(sgl.resolving_view(server_args))
     sgl._set_envs_and_config(server_args)
     # SGLang's handler kills the process tree, and the cause with it.
-    signal.signal(signal.SIGQUIT, lambda number, frame: notify(instance, Failure(_SIGQUIT)))
+    signal.signal(signal.SIGQUIT, lambda number, frame: notify(instance, EngineFailure(_SIGQUIT)))
     server_args.check_server_args()
     versions.resolve_parsers(sgl, server_args, version)
     sgl.publish(server_args, role="tokenizer")

@@ -9,7 +9,7 @@ import msgspec
 
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.sglang.patches.load_samples import ADDED_FIELDS
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 _CORE_FIELDS = (
     *("num_running_reqs", "num_waiting_reqs", "num_waiting_uncached_tokens", "num_used_tokens"),

@@ -13,14 +13,16 @@ import msgspec
 
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
+from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.limits.preferred import check_preferred, parse_preferred
 from smg_grpc_servicer.sglang import llama4_tower, versions
 from smg_grpc_servicer.sglang.checkpoint_config import ServedConfig
 from smg_grpc_servicer.sglang.embedding_model import declared_modules, is_classifier, longest_input
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.sglang.vision import describe_vision, load_position_processor
 from smg_grpc_servicer.sglang.vision_families import NoImagesError
+from smg_grpc_servicer.weights.survey import survey_model
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +110,22 @@ class Model:
                 sgl, self._server_args, hf_config, hf_processor()
             )
 
+    def survey(self) -> Files:
+        args, config = self.args, self.config
+        numerics = {
+            "dtype": str(config.dtype),
+            "quantization": config.quantization,
+            "kv_cache_dtype": args.kv_cache_dtype,
+            "overrides": json.loads(args.json_model_override_args or "{}"),
+            "is_random": args.load_format == "dummy",
+        }
+        is_local = os.path.exists(args.model_path)
+        model = (
+            os.path.abspath(args.model_path) if is_local else self._local_folder(args.model_path)
+        )
+        tokenizer = self._local_folder(args.tokenizer_path)
+        return survey_model(model, tokenizer, json.dumps(numerics, sort_keys=True))
+
     def _early_facts(self) -> EngineFacts:
         """Enough to judge sampling parameters by, before a load that may take minutes."""
         args, config = self.args, self.config
@@ -156,7 +174,6 @@ class Model:
             max_adapters=versions.max_adapters(args),
             traces=args.enable_trace,
             tokenizer_dir=self._local_folder(args.tokenizer_path),
-            model_dir=None if args.download_dir else self._local_folder(args.model_path),
             series=self._series_layout(),
             model_info=self._model_info(),
             server_args=self._reported_args() | known,

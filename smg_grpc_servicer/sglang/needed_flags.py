@@ -5,7 +5,7 @@ from typing import Any
 
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.embedding_model import declared_modules
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 

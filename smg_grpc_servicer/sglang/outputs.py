@@ -11,7 +11,7 @@ from smg_grpc_servicer.errors import Code, RequestError, encodable, unreturnable
 from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
 from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
 from smg_grpc_servicer.sglang import controls, versions
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Outputs:
         sgl: Sglang,
         events: EngineEvents,
         send_back: Callable[[Any], None],
-        drafts_per_step: int = 0,
+        drafts_per_step: int,
     ) -> None:
         self._events = events
         self._sgl = sgl

@@ -9,7 +9,7 @@ from typing import Any
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.batch_record import BatchRecord
-from smg_grpc_servicer.ipc.reports import EngineProcess, Failure
+from smg_grpc_servicer.ipc.reports import EngineFailure, EngineProcess
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
@@ -25,12 +25,14 @@ from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
 from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
+from smg_grpc_servicer.sglang.patches.retractions import keep_retracted_requests
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
 from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
 from smg_grpc_servicer.sglang.patches.vision_models import mend_vision_model
 from smg_grpc_servicer.sglang.patches.weight_updates import guard_updates
-from smg_grpc_servicer.sglang.versions import Sglang, import_sglang
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import import_sglang
 from smg_grpc_servicer.standby.importing import resume_collections
 
 # xgrammar compiles on SGLang's threads, and can recurse once for each character of a pattern. An
@@ -65,7 +67,7 @@ class SchedulerMain:
             patch_scheduler(sgl, self.instance, args, dp_rank or 0, port_args.tokenizer_ipc_name)
             mend_vision_model(sgl, server_args)
         except FatalError as error:
-            notify(self.instance, Failure(str(error)))
+            notify(self.instance, EngineFailure(str(error)))
             return
         resume_collections(in_a_hurry=True)
         threading.stack_size(_THREAD_STACK_BYTES)
@@ -76,7 +78,7 @@ class SchedulerMain:
 
 
 def patch_scheduler(
-    sgl: Sglang, instance: Instance, args: Any, dp_rank: int = 0, reply_address: str = ""
+    sgl: Sglang, instance: Instance, args: Any, dp_rank: int, reply_address: str
 ) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
@@ -86,6 +88,7 @@ def patch_scheduler(
     publish_evidence(sgl, instance.settings.tick)
     guard_sampling(sgl, args)
     merge_aborts(sgl)
+    keep_retracted_requests(sgl)
     tell_special_tokens(sgl, instance.engine_dir)
     send_only_what_we_read(sgl)
     keep_every_chunks_states(sgl)

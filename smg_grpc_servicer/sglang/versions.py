@@ -1,85 +1,18 @@
-"""The names that we take from SGLang, and how its versions differ."""
+"""Finds the names of `seam.py` in the installed SGLang, and knows how its versions differ."""
 
+import dataclasses
 import importlib
 import logging
 from collections.abc import Iterator
 from importlib import metadata
-from types import SimpleNamespace
 from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.sglang.seam import ImageAttention, Sglang
 
 logger = logging.getLogger(__name__)
 
 TESTED_VERSIONS = ("0.5.21", "0.5.23", "1.0.1")
-
-# Modules below sglang.srt, those of the newest version first, and the names found in them.
-_HOMES: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("arg_groups.overrides",): ("resolving_view", "declare_resolution"),
-    ("configs.load_config",): ("LoadConfig",),
-    ("configs.model_config",): ("ModelConfig",),
-    ("constrained.base_grammar_backend",): ("BaseGrammarObject",),
-    ("disaggregation.kv_events",): ("KVEventsConfig", "ZmqEventPublisher"),
-    ("disaggregation.mode", "disaggregation.utils"): ("FAKE_BOOTSTRAP_HOST", "DisaggregationMode"),
-    ("entrypoints.engine",): ("Engine", "_set_envs_and_config"),
-    ("environ",): ("envs",),
-    ("hf_transformers", "utils.hf_transformers_utils"): ("get_processor", "get_tokenizer"),
-    ("layers.pooler",): ("EmbeddingPoolerOutput", "Pooler"),
-    ("layers.radix_attention",): ("AttentionType", "RadixAttention"),
-    ("layers.sampler",): ("Sampler",),
-    ("managers.disagg_service",): ("start_disagg_service",),
-    ("managers.io_struct",): (
-        *("AbortReq", "ActiveRanksOutput", "BatchEmbeddingOutput", "BatchTokenIDOutput"),
-        *("FlushCacheReqInput", "FlushCacheReqOutput", "HealthCheckOutput", "LoRAUpdateOutput"),
-        *("LoadLoRAAdapterReqInput", "ProfileReq", "ProfileReqOutput", "ProfileReqType"),
-        *("ShutdownReq", "TokenizedEmbeddingReqInput", "TokenizedGenerateReqInput"),
-        *("FreezeGCReq", "UnloadLoRAAdapterReqInput", "sock_recv", "sock_send"),
-        *("ConfigureLoggingReq", "ContinueGenerationReqInput", "PauseGenerationReqInput"),
-        *("UpdateWeightFromDiskReqInput", "UpdateWeightFromDiskReqOutput"),
-    ),
-    ("managers.load_snapshot",): (
-        *("SLOT_LEN_STRUCT", "create_load_snapshot_reader", "shm_path_for"),
-        *("LoadSnapshot", "slot_offset", "zmq_reader_owner"),
-    ),
-    ("managers.mm_utils",): ("ShmPointerMMData",),
-    ("managers.multimodal_processor",): ("get_mm_processor", "import_processors"),
-    ("managers.req", "managers.schedule_batch"): ("Req",),
-    ("managers.req_types", "managers.schedule_batch"): (
-        *("FINISH_ABORT", "Modality", "MultimodalDataItem", "MultimodalProcessorOutput"),
-    ),
-    ("managers.scheduler",): ("Scheduler", "run_scheduler_process"),
-    ("managers.scheduler_components.batch_result_processor",): ("SchedulerBatchResultProcessor",),
-    ("managers.scheduler_components.profiler_manager",): ("SchedulerProfilerManager",),
-    ("managers.scheduler_components.load_inquirer",): ("SchedulerLoadInquirer",),
-    ("managers.scheduler_components.metrics_reporter",): ("SchedulerMetricsReporter",),
-    ("managers.scheduler_components.output_sender",): ("SenderWrapper",),
-    ("managers.scheduler_components.weight_updater",): ("SchedulerWeightUpdaterManager",),
-    ("model_executor.forward_batch_info",): ("get_server_return_hidden_states_mode",),
-    ("model_executor.model_runner",): ("ModelRunner",),
-    ("model_executor.model_runner_components.weight_updater",): ("WeightUpdater",),
-    ("model_loader.loader",): ("DefaultModelLoader",),
-    ("model_loader.utils",): ("get_model_architecture", "set_default_torch_dtype"),
-    ("multimodal.transport",): ("determine_tensor_transport_mode",),
-    ("observability.req_time_stats",): ("APIServerReqTimeStats",),
-    ("observability.trace",): ("process_tracing_init", "trace_set_thread_info"),
-    ("parser.template_detection",): ("resolve_auto_parsers",),
-    ("plugins",): ("load_plugins",),
-    ("runtime_context",): ("get_parallel", "publish"),
-    ("sampling.sampling_params",): ("SamplingParams",),
-    ("server_args",): ("PortArgs", "ServerArgs", "prepare_server_args"),
-    ("utils.log_utils", "utils.common"): ("configure_logger",),
-    ("utils.network",): ("get_zmq_socket",),
-    ("utils.watchdog",): ("WatchdogRaw",),
-}
-# Modules that we use whole or whose globals we patch, under the last part of their names.
-_MODULES = (
-    *("entrypoints.engine", "managers.io_struct", "managers.scheduler_components.output_streamer"),
-    *("managers.load_snapshot", "utils.stale_shm_cleanup"),
-)
-_METHODS = (("Engine", "_launch_scheduler_processes"),)
-
-# The names above, as attributes.
-Sglang = SimpleNamespace
 
 
 def installed_version() -> str:
@@ -103,35 +36,29 @@ def unsupported(error: Exception) -> str:
 
 def import_sglang() -> Sglang:
     """Resolve every name now, so that none is found missing after the model has loaded."""
-    found = Sglang()
-    try:
-        for modules, names in _HOMES.items():
-            for name in names:
-                setattr(found, name, _find(name, modules))
-        for path in _MODULES:
-            setattr(found, path.rpartition(".")[2], importlib.import_module(f"sglang.srt.{path}"))
-        for owner, method in _METHODS:
-            getattr(getattr(found, owner), method)
-    except (ImportError, AttributeError) as error:
-        raise FatalError(unsupported(error)) from error
+    found = Sglang(**_resolve_all(Sglang))
+    if not hasattr(found.Engine, "_launch_scheduler_processes"):
+        raise FatalError(unsupported(AttributeError("no Engine._launch_scheduler_processes")))
     return found
 
 
-def import_image_attention() -> Sglang | None:
-    """What the patches for attention within images take. 0.5.x has another cache and admission."""
+def import_image_attention() -> ImageAttention | None:
     if installed_version().startswith("0."):
         return None
-    homes = {
-        "AddReqResult": "managers.scheduler_components.prefill_admission",
-        "PrefillAdder": "managers.scheduler_components.prefill_admission",
-        "ModelRunner": "model_executor.model_runner",
-        "PrefillCudaGraphRunner": "model_executor.runner.prefill_cuda_graph_runner",
-        "RadixAttention": "layers.radix_attention",
-    }
+    return ImageAttention(**_resolve_all(ImageAttention))
+
+
+def _resolve_all(seam: type[Sglang | ImageAttention]) -> dict[str, Any]:
     try:
-        return Sglang(**{name: _find(name, (home,)) for name, home in homes.items()})
-    except ImportError as error:
+        return {each.name: _resolve(each) for each in dataclasses.fields(seam)}
+    except (ImportError, AttributeError) as error:
         raise FatalError(unsupported(error)) from error
+
+
+def _resolve(field: "dataclasses.Field[Any]") -> Any:
+    if module := field.metadata.get("module"):
+        return importlib.import_module(f"sglang.srt.{module}")
+    return _find(field.name, field.metadata["homes"])
 
 
 def _find(name: str, modules: tuple[str, ...]) -> Any:

@@ -11,7 +11,8 @@ from smg_grpc_servicer.ipc.facts import Pooling, SampleImage, Tiling, Vision
 from smg_grpc_servicer.ipc.work import Images, Tensor
 from smg_grpc_servicer.sglang import llama4_tower
 from smg_grpc_servicer.sglang.patches.image_attention import require_plain_cache
-from smg_grpc_servicer.sglang.versions import Sglang, unsupported
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import unsupported
 from smg_grpc_servicer.sglang.vision_families import (
     KIMI,
     Family,
@@ -152,7 +153,7 @@ def multimodal_inputs(
     input_ids: list[int],
     sample: int,
     position_processor: Any,
-    vision: Vision | None = None,
+    vision: Vision | None,
 ) -> Any:
     items = _items(sgl, images, sample)
     inputs = sgl.MultimodalProcessorOutput(mm_items=items, im_token_id=images.token_id)
@@ -212,7 +213,7 @@ def _segment_pointer(sgl: Sglang, name: str, dtype: str, shape: list[int], diges
     import torch
 
     # Its constructor would copy a tensor into a new segment; the worker has written this one.
-    pointer = sgl.ShmPointerMMData.__new__(sgl.ShmPointerMMData)
+    pointer = object.__new__(sgl.ShmPointerMMData)
     pointer.shm_name = name
     pointer.shape = torch.Size(shape)
     pointer.dtype = getattr(torch, dtype)

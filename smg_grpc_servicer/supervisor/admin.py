@@ -1,7 +1,6 @@
-"""The supervisor's part in admin calls. It keeps what they have set, since it outlives the rest."""
+"""Admin calls. Each changes the wanted state, and returns once the engine has followed."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -9,17 +8,19 @@ from collections.abc import Callable
 import msgspec
 
 from smg_grpc_servicer.control.catalog import BY_OPERATION
+from smg_grpc_servicer.control.wanted import Order
 from smg_grpc_servicer.errors import NEEDS_ONE_NODE, RequestError, cannot, invalid, quoted
 from smg_grpc_servicer.health.lifecycle import Lifecycle
-from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc import calls
+from smg_grpc_servicer.ipc.answering import as_result
 from smg_grpc_servicer.ipc.calls import AdminOperation, Operation, Result
-from smg_grpc_servicer.ipc.manager_client import call_once
-from smg_grpc_servicer.ipc.reports import Bulletin, Steered
 from smg_grpc_servicer.logs import set_level
-from smg_grpc_servicer.proto.status_pb2 import ServerStatus
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.supervisor.engine.reconciler import Reconciler
+from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.history import History
 from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.tasks import Scope
 from smg_grpc_servicer.waiting import wait_for
 
 logger = logging.getLogger(__name__)
@@ -28,90 +29,48 @@ logger = logging.getLogger(__name__)
 class Admin:
     def __init__(
         self,
-        instance: Instance,
+        settings: Settings,
         lifecycle: Lifecycle,
+        runs: Runs,
         pool: WorkerPool,
         history: History,
         restart: Callable[[], None],
         publish: Callable[[], None],
     ) -> None:
-        self._instance = instance
-        self._settings = instance.settings
+        self._settings = settings
         self._lifecycle = lifecycle
+        self._runs = runs
+        self._wanted = runs.wanted
         self._pool = pool
         self._history = history
         self._restart = restart
         self._publish = publish
-        # Empty, or the reason that readiness gives.
-        self._cordon = ""
-        self._cordoned_at = 0.0
-        self._steered = Steered()
-        # The fields that have been set since the start.
-        self._logging: calls.SetLogLevel | None = None
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._scope = Scope()
 
     async def perform(self, operation: Operation) -> Result:
-        """Raises RequestError. The call goes on if its caller leaves."""
+        """Raises RequestError. The call goes on if its caller leaves, or its patience ends."""
         if isinstance(operation, calls.ReadHistory):
             return Result(history=self._history.read().SerializeToString())
         if not isinstance(operation, AdminOperation):
             raise invalid(f"{type(operation).__name__} is not an admin call")
-        task = asyncio.create_task(self._perform_and_record(operation))
-        self._keep(task)
+        task = self._scope.start(self._perform_and_record(operation))
+        if isinstance(operation, calls.Control):
+            patience = operation.longest_wait(self._budget(operation))
+            if not (await asyncio.wait([task], timeout=patience))[0]:
+                raise operation.overdue(patience)
         result = await asyncio.shield(task)
         if result.code:
             raise RequestError(result.code, result.message)
         return result
 
-    def on_steered(self, steered: Steered) -> None:
-        self._steered = steered
-        self._on_change()
-
-    def on_engine_loaded(self) -> None:
-        async def set_its_level(order: calls.SetLogLevel) -> None:
-            with contextlib.suppress(RequestError):
-                await call_once(self._instance.manager_socket, order)
-
-        if self._logging and self._logging.log_level:
-            self._keep(asyncio.create_task(set_its_level(self._logging)))
-
-    def describe(self, status: ServerStatus) -> None:
-        status.cordoned, status.paused = bool(self._cordon), self._steered.pause
-        status.admin_socket = self._instance.admin_socket
-        status.weight_version = self._model_info().get("weight_version", status.weight_version)
-
-    def add_orders(self, bulletin: Bulletin) -> None:
-        bulletin.model_info, bulletin.logging = self._model_info(), self._logging
-        bulletin.refusal = bulletin.refusal or self._steered.damage
-        if bulletin.sent_at >= self._cordoned_at + self._settings.drain_delay:
-            bulletin.refusal = bulletin.refusal or self._cordon
-
-    def _model_info(self) -> dict[str, str]:
-        weights = self._steered.weights
-        fields = {"model_path": weights.model_path} if weights else {}
-        if weights and weights.weight_version:
-            fields["weight_version"] = weights.weight_version
-        return fields
-
-    def _on_change(self) -> None:
-        pause = self._steered.pause and f"generation is paused ({self._steered.pause})"
-        self._lifecycle.set_aside = [
-            each for each in (self._steered.damage, self._cordon, pause) if each
-        ]
-        self._publish()
-
-    def _keep(self, task: asyncio.Task[object]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _budget(self, operation: calls.Control) -> float:
+        return min(operation.budget, self._settings.control_timeout)
 
     async def _perform_and_record(self, operation: AdminOperation) -> Result:
         summary = _summary(operation)
         logger.info("admin call: %s", summary)
         with self._history.during("control", summary) as event:
-            try:
-                result = await self._perform(operation)
-            except RequestError as error:
-                result = Result(success=False, code=error.code, message=error.message)
+            result = await as_result(operation, self._perform(operation))
             if not result.success:
                 event.reason = f"failed: {result.message}"
                 logger.warning("%s failed: %s", summary, quoted(result.message))
@@ -120,37 +79,92 @@ class Admin:
     async def _perform(self, operation: AdminOperation) -> Result:
         if self._settings.is_follower and not isinstance(operation, calls.SetLogLevel):
             raise cannot("this node follows node 0, which takes the admin calls")
+        wanted = self._wanted
         match operation:
             case calls.Cordon():
-                return await self._set_cordon(operation)
+                return await self._cordon(operation)
             case calls.Uncordon():
-                self._cordon = ""
-                self._on_change()
+                wanted.cordon = ""
+                self._publish()
                 return Result(message="uncordoned")
             case calls.RestartEngine():
                 return await self._restart_engine()
             case calls.SetLogLevel():
                 return await self._set_logging(operation)
-        # Held requests are on their way back, and would slip past a pause or an update.
-        is_paused_anyway = self._steered.pause and not isinstance(operation, calls.Pause)
-        if not self._lifecycle.engine_is_warm or (self._lifecycle.outage and not is_paused_anyway):
-            raise RequestError("UNAVAILABLE", "the engine is starting")
-        return await call_once(self._instance.manager_socket, operation)
+            case calls.Pause():
+                if not (checked := await self._warm_engine().ask(calls.Check(operation))).success:
+                    return checked
+                wanted.set_pause(operation.mode)
+                return await self._once_settled(Result(message="paused"))
+            case calls.Continue():
+                wanted.end_pause(operation)
+                return await self._once_settled(Result(message="generation goes on"))
+            case calls.UpdateWeights():
+                return await self._update(operation)
+            case calls.LoadAdapter() | calls.UnloadAdapter():
+                return await self._change_adapters(operation)
+            case calls.StartProfile() | calls.StopProfile():
+                return await self._warm_engine().ask(operation)
 
-    async def _set_cordon(self, cordon: calls.Cordon) -> Result:
-        if not self._cordon:
-            self._cordoned_at = time.monotonic()
-        if cordon.reason or not self._cordon:
-            self._cordon = f"cordoned: {cordon.reason}" if cordon.reason else "cordoned"
-        self._on_change()
+    def _warm_engine(self) -> Reconciler:
+        reconciler = self._runs.reconciler
+        if reconciler is None or not self._lifecycle.run.is_warm:
+            raise RequestError("UNAVAILABLE", "the engine is starting")
+        return reconciler
+
+    async def _outcome(self, order: Order) -> Result:
+        self._publish()
+        await wait_for(lambda: order.outcome)
+        assert order.outcome is not None
+        return await self._once_settled(order.outcome)
+
+    async def _once_settled(self, result: Result) -> Result:
+        def is_settled() -> bool:
+            # An engine that is yet to come starts no request before it has followed.
+            reconciler = self._runs.reconciler
+            return reconciler is None or reconciler.is_settled
+
+        self._publish()
+        await wait_for(is_settled)
+        return result
+
+    async def _update(self, update: calls.UpdateWeights) -> Result:
+        engine = self._warm_engine()
+        order = self._wanted.order_update(update, self._budget(update), time.monotonic())
+        self._publish()
+        self._wanted.on_checked(order, await engine.ask(calls.Check(update)))
+        return await self._outcome(order)
+
+    async def _change_adapters(self, change: calls.LoadAdapter | calls.UnloadAdapter) -> Result:
+        self._warm_engine()
+        wanted, facts = self._wanted, self._pool.facts
+        # A scheduler would crash.
+        if facts is None or not facts.has_lora:
+            raise cannot("LoRA needs --enable-lora")
+        if isinstance(change, calls.LoadAdapter):
+            result = await self._outcome(wanted.order_load(change, facts.max_adapters))
+        else:
+            result = await self._outcome(wanted.order_unload(change))
+        result.adapters = [each.adapter for each in wanted.adapters.values()]
+        return result
+
+    async def _cordon(self, cordon: calls.Cordon) -> Result:
+        wanted, pool = self._wanted, self._pool
+        wanted.set_cordon(cordon.reason, time.monotonic())
+        self._publish()
         if not cordon.wait:
             return Result(message="cordoned")
-        if not await wait_for(lambda: self._pool.is_drained or not self._cordon, cordon.wait):
-            left = f"{self._pool.in_flight} requests are in flight after {cordon.wait:g} s"
-            if not self._pool.in_flight:
+
+        def is_over() -> bool:
+            closed_at = wanted.cordoned_at + self._settings.drain_delay
+            return not wanted.cordon or pool.is_empty_since(closed_at)
+
+        if not await wait_for(is_over, cordon.wait):
+            left = f"{pool.in_flight} requests are in flight after {cordon.wait:g} s"
+            if not pool.in_flight:
                 left = "new requests are still accepted, for the --drain-delay"
             raise RequestError("DEADLINE_EXCEEDED", f"cordoned, but {left}")
-        if not self._cordon:
+        if not wanted.cordon:
             raise cannot("the server was uncordoned before it was empty")
         return Result(message="cordoned, and empty")
 
@@ -164,25 +178,31 @@ class Admin:
         self._restart()
 
         def is_over() -> bool:
+            run = lifecycle.run
             # Trials of suspects would wait for the end of a pause.
-            is_back = lifecycle.engine_is_warm if self._steered.pause else not lifecycle.outage
+            is_back = run.is_warm if self._wanted.pause else run.state == "serving"
             return is_back or bool(lifecycle.failure)
 
         await wait_for(is_over)
         if lifecycle.failure:
             raise RequestError("UNAVAILABLE", lifecycle.failure)
-        return Result(message=f"the engine is back after {time.monotonic() - began:.1f} s")
+        message = f"the engine is back after {time.monotonic() - began:.1f} s"
+        return await self._once_settled(Result(message=message))
 
     async def _set_logging(self, order: calls.SetLogLevel) -> Result:
-        given = {
-            key: value for key, value in msgspec.structs.asdict(order).items() if value is not None
-        }
-        self._logging = msgspec.structs.replace(self._logging or order, **given)
-        self._publish()
+        def has_followed() -> bool:
+            actual, logging_now = self._runs.actual, self._wanted.logging
+            if actual is None or logging_now is None:
+                return True
+            return actual.log_level == logging_now.log_level
+
         if order.log_level:
             set_level(order.log_level)
-            if self._pool.engine_is_loaded and not self._settings.is_follower:
-                await call_once(self._instance.manager_socket, order)
+        # A follower's schedulers take their level from node 0.
+        if not self._settings.is_follower:
+            self._wanted.set_logging(order)
+            self._publish()
+            await wait_for(has_followed)
         return Result(message="the logging is set")
 
 

@@ -34,7 +34,8 @@ class Episodes:
             if self._phase is not None:
                 self._phase.ended_at = lifecycle.since
             self._phase = self._history.begin("phase", lifecycle.phase, "", lifecycle.since)
-        self._phase.reason = lifecycle.failure or lifecycle.outage or self._phase.reason
+        outage = lifecycle.run.outage
+        self._phase.reason = lifecycle.failure or (outage.cause if outage else self._phase.reason)
 
     def _count(self, verdict: RankVerdict, now: float) -> None:
         rank = verdict.dp_rank

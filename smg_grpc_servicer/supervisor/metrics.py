@@ -33,7 +33,7 @@ def own_metrics(
     evidence: list[RankEvidence],
     pool: WorkerPool,
     shm: ShmNamespace,
-    dropped_log_lines: int = 0,
+    dropped_log_lines: int,
 ) -> list[Metric]:
     return [
         *_health(status),
@@ -101,8 +101,8 @@ def _health(status: ServerStatus) -> Iterator[Metric]:
     yield _family("health_serving", "1 if a health service says SERVING.", "service", verdicts)
     yield _single("cordoned", "1 while an operator has cordoned the server.", status.cordoned)
     yield _single("paused", "1 while an operator has paused generation.", bool(status.paused))
-    weights = [(status.weight_version, 1)] if status.model else []
-    yield _family("weights_info", "The weights being served.", "weight_version", weights)
+    weights = [(status.weight_version, status.weights_id, 1)] if status.model else []
+    yield _family("weights_info", "The weights being served.", "weight_version weights_id", weights)
 
 
 def _ranks(status: ServerStatus, evidence: list[RankEvidence]) -> Iterator[Metric]:

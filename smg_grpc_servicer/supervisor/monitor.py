@@ -4,14 +4,16 @@ import os
 
 import msgspec
 
+from smg_grpc_servicer.control.admission import admission, set_aside
 from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.lifecycle import Lifecycle
-from smg_grpc_servicer.health.server import Judgement, ServerWatch, refusal
-from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts, Verdict
+from smg_grpc_servicer.health.server import Judgement, ServerWatch
+from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
 from smg_grpc_servicer.logs import dropped_log_lines
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
+from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
 from smg_grpc_servicer.supervisor.queues import queue_depths
@@ -19,26 +21,29 @@ from smg_grpc_servicer.supervisor.queues import queue_depths
 
 class Monitor:
     def __init__(
-        self, instance: Instance, pool: WorkerPool, processes: Processes, now: float
+        self,
+        instance: Instance,
+        lifecycle: Lifecycle,
+        runs: Runs,
+        pool: WorkerPool,
+        processes: Processes,
     ) -> None:
+        now = lifecycle.since
         self._instance = instance
+        self._runs = runs
         self._settings = instance.settings
         timeouts = Timeouts(self._settings.stall_timeout, self._settings.hang_timeout)
         self._watch = ServerWatch(timeouts, self._settings.tick, now)
         self._pool = pool
         self._processes = processes
         self._started_at = now
-        self.lifecycle = Lifecycle(now)
-        self.model = ""
+        self.lifecycle = lifecycle
         # As they were opened; None for one that is off.
         self.health_port: int | None = None
         self.metrics_port: int | None = None
         self.report: EngineReport | None = None
-        self.dead_ranks: dict[int, str] = {}
-        self.accepts_while_draining = True
         # Earlier engines' last report, with the counts of all before it.
         self._counted: EngineReport | None = None
-        self._reporting_group = 0
 
     @property
     def evidence(self) -> list[RankEvidence]:
@@ -51,11 +56,12 @@ class Monitor:
 
     @property
     def _is_gated(self) -> bool:
-        return self.report is not None and self.report.is_gated
+        gate = self._runs.actual.gate if self._runs.actual else None
+        return gate is not None and gate.stops != "none" and self.lifecycle.run.is_warm
 
     def on_report(self, report: EngineReport) -> None:
-        if report.group != self._reporting_group:
-            self._counted, self._reporting_group = self.report, report.group
+        if self.report is not None and report.run != self.report.run:
+            self._counted = self.report
         if self._counted is not None:
             report.dropped_log_lines += self._counted.dropped_log_lines
             for rank, earlier in zip(report.ranks, self._counted.ranks, strict=True):
@@ -80,13 +86,16 @@ class Monitor:
             instance_id=self._instance.id,
             phase=lifecycle.phase,
             phase_age_seconds=now - lifecycle.since,
-            model=self.model,
             health_port=self.health_port,
             metrics_port=self.metrics_port,
             requests_in_flight=self._pool.in_flight,
         )
-        if facts := self._pool.facts:
-            status.weight_version = facts.model_info.get("weight_version", "")
+        wanted = self._runs.wanted
+        status.cordoned, status.paused = bool(wanted.cordon), wanted.pause
+        status.admin_socket = self._instance.admin_socket
+        if (facts := self._pool.facts) and wanted.weights:
+            status.model = facts.model_info.get("served_model_name", "")
+            status.weight_version, status.weights_id = wanted.weights.version, wanted.weights_id
         arrivals = (slot.oldest_at for slot in self._pool.slots if slot.oldest_at)
         status.oldest_request_age_seconds = max(0.0, now - min(arrivals, default=now))
         judgement, depths = self.judge(now), self.queue_depths(now)
@@ -101,19 +110,28 @@ class Monitor:
             status.processes.add(role=process.role, name=process.name, pid=process.pid)
         return status
 
-    def bulletin(self, status: ServerStatus, now: float) -> Bulletin:
-        services = {each.service: Verdict(each.serving, each.reason) for each in status.verdicts}
+    def bulletin(self, status: ServerStatus, judgement: Judgement, now: float) -> Bulletin:
+        wanted, actual = self._runs.wanted, self._runs.actual
+        admitted = admission(self.lifecycle, wanted, actual, judgement, self._settings, now)
+        weights, model_info = wanted.weights, {}
+        if weights and weights.update:
+            model_info = {
+                "model_path": weights.update.model_path,
+                "weight_version": weights.version,
+            }
         return Bulletin(
             sent_at=now,
             status=status.SerializeToString(),
-            refusal=refusal(services, accepts_while_draining=self.accepts_while_draining),
+            refusal=admitted.refusal,
+            model_info=model_info,
+            logging=wanted.logging,
             loads=[(rank.load, rank.load_at) for rank in self.evidence if rank.load is not None],
             signal_at=max((rank.signal_at for rank in self.evidence), default=None),
             in_flight=self._pool.in_flight,
             started_at=self._started_at,
             prefill_pending_tokens=sum(slot.prefill_pending_tokens for slot in self._pool.slots),
             has_streams=any(slot.has_streams for slot in self._pool.slots),
-            is_gated=self._is_gated and self.lifecycle.engine_is_warm,
+            is_gated=self._is_gated,
             is_draining=self.lifecycle.phase == "draining",
         )
 
@@ -123,7 +141,8 @@ class Monitor:
 
     def judge(self, now: float) -> Judgement:
         reported_at = self._reported_at(now)
-        return self._watch.judge(self.lifecycle, self.evidence, reported_at, self.dead_ranks, now)
+        reasons = set_aside(self._runs.wanted, self._runs.actual)
+        return self._watch.judge(self.lifecycle, self.evidence, reported_at, reasons, now)
 
     def _reported_at(self, now: float) -> float:
         return self.report.sent_at if self.report else now

@@ -6,15 +6,16 @@ import os
 import time
 from dataclasses import dataclass, field
 
+from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.server import worker_answers, worker_is_lost
 from smg_grpc_servicer.health.verdicts import Timeouts
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import (
-    AbortHeld,
+    AbortInWorkers,
     Bulletin,
-    EngineLoaded,
     EngineLost,
+    EngineRestored,
     Stop,
     Warmup,
     Welcome,
@@ -43,7 +44,7 @@ class Slot:
     backoff: float = _FIRST_BACKOFF
     warmup: Warmup = field(default_factory=Warmup)
     listening: bool = False
-    accepting: bool = True
+    bulletin_at: float = 0.0
     in_flight: int = 0
     prefill_pending_tokens: int = 0
     has_streams: bool = False
@@ -67,9 +68,8 @@ class WorkerPool:
         self._settings = settings
         self._timeouts = Timeouts(settings.stall_timeout, settings.hang_timeout)
         self._processes = processes
-        self._engine_is_warm = False
-        self._loaded: EngineLoaded | None = None
-        self._engine_number = 0
+        # The run that the workers have been given.
+        self._restored: EngineRestored | None = None
         self._serials = itertools.cycle(range(1 << 16))
         self._replacing = True
         self.slots = [] if settings.is_follower else [Slot(n) for n in range(settings.workers)]
@@ -94,8 +94,9 @@ class WorkerPool:
         return sum(slot.held for slot in self.slots)
 
     @property
-    def engine_is_loaded(self) -> bool:
-        return self._loaded is not None
+    def trying(self) -> list[int]:
+        """The workers with suspects. They try them one after the other, so that each runs alone."""
+        return [slot.number for slot in self.slots if slot.untried]
 
     @property
     def all_listening(self) -> bool:
@@ -112,9 +113,11 @@ class WorkerPool:
             for slot in self.slots
         )
 
-    @property
-    def is_drained(self) -> bool:
-        return not any(slot.link and (slot.accepting or slot.in_flight) for slot in self.slots)
+    def is_empty_since(self, closed_at: float) -> bool:
+        """Whether no request is left or can come, if bulletins refuse them from that time on."""
+        return time.monotonic() >= closed_at and not any(
+            slot.link and (slot.bulletin_at < closed_at or slot.in_flight) for slot in self.slots
+        )
 
     def start(self) -> None:
         for slot in self.slots:
@@ -123,7 +126,7 @@ class WorkerPool:
     def slot_of(self, link: Link) -> Slot | None:
         return next((slot for slot in self.slots if slot.link is link), None)
 
-    def welcome(self, link: Link, pid: int, *, has_served: bool, swept: int) -> Welcome:
+    def welcome(self, link: Link, pid: int, lifecycle: Lifecycle, swept: int) -> Welcome:
         slot = next((s for s in self.slots if s.process and s.process.pid == pid), None)
         if slot is None:
             taken = {slot.number for slot in self.slots}
@@ -134,24 +137,22 @@ class WorkerPool:
         slot.link = link
         return Welcome(
             number=slot.number,
-            listen_when_warm=has_served or slot.is_attached,
-            warm_engine_shapes=slot.number == 0 and not self._engine_is_warm,
+            listen_when_warm=lifecycle.has_served or slot.is_attached,
+            warm_engine_shapes=slot.number == 0 and not lifecycle.run.is_warm,
             segments_swept=swept,
             serial=next(self._serials),
         )
 
     def introduce_engine(self, link: Link) -> None:
-        if self._loaded is not None:
-            link.send(self._loaded)
+        if self._restored is not None:
+            link.send(self._restored)
 
-    def gain_engine(self, loaded: EngineLoaded) -> None:
-        loaded.number, self._loaded = self._engine_number, loaded
-        self.facts = loaded.facts
-        self.tell(loaded)
+    def gain_engine(self, restored: EngineRestored) -> None:
+        self._restored, self.facts = restored, restored.facts
+        self.tell(restored)
 
     def lose_engine(self, loss: EngineLost) -> None:
-        self._engine_number += 1
-        self._loaded, self._engine_is_warm = None, False
+        self._restored = None
         for slot in self.slots:
             slot.warmup = Warmup()
         self.tell(loss)
@@ -159,17 +160,16 @@ class WorkerPool:
     def on_report(self, slot: Slot, report: WorkerReport) -> bool:
         """True if the worker's standing has changed."""
         before = slot.standing
-        slot.listening, slot.accepting = report.listening, report.accepting
+        slot.listening, slot.bulletin_at = report.listening, report.bulletin_at
         slot.in_flight, slot.silence = report.in_flight, 0.0
         slot.unfinished, slot.oldest_at = report.unfinished, report.oldest_at
         slot.held, slot.untried = report.held, report.untried
-        if report.engine == self._engine_number:
+        if self._restored is not None and report.run == self._restored.run:
             slot.warmup = report.warmup
         slot.prefill_pending_tokens = report.prefill_pending_tokens
         self.dropped_log_lines += report.dropped_log_lines - slot.dropped_log_lines
         slot.dropped_log_lines = report.dropped_log_lines
         slot.has_streams = report.has_streams
-        self._engine_is_warm |= slot.number == 0 and slot.warmup.is_warm
         if report.stats is not None:
             self.stats.add(report.stats)
         return before != slot.standing
@@ -211,7 +211,7 @@ class WorkerPool:
             if slot.link is not None:
                 slot.link.send_unless_backed_up(bulletin)
 
-    def tell(self, message: EngineLoaded | EngineLost | AbortHeld | Stop) -> None:
+    def tell(self, message: EngineRestored | EngineLost | AbortInWorkers | Stop) -> None:
         for slot in self.slots:
             if slot.link is not None:
                 slot.link.send(message)

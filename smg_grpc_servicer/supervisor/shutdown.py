@@ -70,18 +70,16 @@ class Shutdown:
         def cut_short() -> bool:
             return bool(lifecycle.failure) or self.is_stopping
 
-        await self.wait(cut_short, settings.drain_delay)
-        self._monitor.accepts_while_draining = False
+        closed_at = lifecycle.since + settings.drain_delay
+        await self.wait(cut_short, closed_at - time.monotonic())
         self._publish()
+
+        def is_drained() -> bool:
+            return cut_short() or self._pool.is_empty_since(closed_at)
 
         if settings.is_follower:
             await self._outlast_node_0(cut_short)
-        elif (
-            not await self.wait(
-                lambda: cut_short() or self._pool.is_drained, settings.drain_timeout
-            )
-            and self._pool.in_flight
-        ):
+        elif not await self.wait(is_drained, settings.drain_timeout) and self._pool.in_flight:
             logger.warning("ending %d requests that have not finished", self._pool.in_flight)
 
     async def _outlast_node_0(self, cut_short: Callable[[], bool]) -> None:
@@ -104,7 +102,7 @@ class Shutdown:
             return all(process.role != role for process in self._processes.watched.values())
 
         await self.wait(lambda: none_left("worker"), _WORKER_GRACE)
-        if manager is not None and is_live and self._pool.engine_is_loaded:
+        if manager is not None and is_live:
             manager.send(Stop(_SHUT_DOWN))
             await self.wait(lambda: none_left("scheduler"), _SCHEDULER_GRACE)
 
@@ -130,6 +128,6 @@ class Shutdown:
 
     def _begin_draining(self) -> None:
         """SIGHUP comes straight here: a terminal that closes may send it twice."""
-        self._lifecycle.enter("draining", time.monotonic())
+        self._lifecycle.drain(time.monotonic())
         self._publish()
         self._has_begun.set()

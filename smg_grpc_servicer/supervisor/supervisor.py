@@ -8,6 +8,8 @@ import time
 
 from prometheus_client.core import Metric
 
+from smg_grpc_servicer.health.engine_run import Incident
+from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc import reports
@@ -17,7 +19,8 @@ from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.supervisor.admin import Admin
 from smg_grpc_servicer.supervisor.engine.engines import Engines
-from smg_grpc_servicer.supervisor.engine.restarts import Incident, Restarts
+from smg_grpc_servicer.supervisor.engine.restarts import Restarts
+from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.front_end_metrics import front_end_metrics
 from smg_grpc_servicer.supervisor.history import History
@@ -50,8 +53,11 @@ class Supervisor:
         )
         self._processes = Processes(self._on_process_end)
         self._pool = WorkerPool(self._settings, self._processes)
-        self._monitor = Monitor(instance, self._pool, self._processes, time.monotonic())
-        self._lifecycle = self._monitor.lifecycle
+        self._lifecycle = Lifecycle(time.monotonic())
+        self._runs = Runs(
+            instance, self._lifecycle, self._pool, self._publish, self._on_engine_failure
+        )
+        self._monitor = Monitor(instance, self._lifecycle, self._runs, self._pool, self._processes)
         self._narrator = Narrator(self._settings, self._monitor, self._processes)
         # If the ticks stop, this port must not go on repeating the last answer either.
         self._board = Board(stale_after=self._settings.stall_timeout)
@@ -66,13 +72,10 @@ class Supervisor:
             instance, self._engines, self._pool, self._lifecycle, self._history, self._fail
         )
         self._admin = Admin(
-            *(instance, self._lifecycle, self._pool, self._history),
+            *(self._settings, self._lifecycle, self._runs, self._pool, self._history),
             restart=lambda: self._restart(Incident("operator", "an operator asked for it")),
             publish=self._publish,
         )
-        self._manager_link: Link | None = None
-        # A worker's last message can arrive after its slot has gone to its replacement.
-        self._worker_links: set[Link] = set()
 
     async def run(self) -> int:
         """Return the exit code, or raise FatalError with the cause of a failure."""
@@ -82,13 +85,13 @@ class Supervisor:
         try:
             await listen(self._instance.supervisor_socket, self._accept)
             monitor.health_port, monitor.metrics_port = await ports.open(
-                self._metrics, lambda: self._engines.series.collect(0)
+                self._metrics, lambda: self._engines.series.collect(self._lifecycle.run.number)
             )
             self._pool.start()
             self._tick()
             await shutdown.drained()
             self._restarts.stop()
-            await shutdown.stop(self._manager_link)
+            await shutdown.stop(self._runs.manager_link)
         finally:
             shutdown.is_stopping = True
             self._restarts.stop()
@@ -128,9 +131,8 @@ class Supervisor:
         self._narrator.tell(status)
 
     def _bulletin(self, status: ServerStatus, judgement: Judgement, now: float) -> reports.Bulletin:
-        bulletin = self._monitor.bulletin(status, now)
+        bulletin = self._monitor.bulletin(status, judgement, now)
         self._restarts.add_orders(bulletin, judgement)
-        self._admin.add_orders(bulletin)
         if len(self._pool.slots) > 1 and not self._settings.skip_server_warmup:
             bulletin.warmup_lock = self._files.warmup_lock()
         return bulletin
@@ -138,23 +140,18 @@ class Supervisor:
     def _advance(self, now: float) -> None:
         lifecycle, pool = self._lifecycle, self._pool
         # SGLang's import takes every core, so it waits until the serving port is open.
-        if lifecycle.phase == "loading" and self._engines.manager is None and pool.all_listening:
+        if lifecycle.phase == "loading" and not self._engines.has_started and pool.all_listening:
             try:
-                self._engines.start()
+                self._engines.start(is_restart=False)
             except OSError as error:
                 self._fail(f"cannot start the request manager: {error}")
-        has_warmed = lifecycle.phase == "warming" and pool.all_warm
-        if has_warmed:
-            lifecycle.enter("serving", now)
-        if self._restarts.step(now) or has_warmed:
-            assert self._manager_link is not None
-            self._manager_link.send(reports.Warmed())
+        self._runs.advance(now)
+        self._restarts.step(now)
         self._monitor.look_at_workers(now)
 
     def _status(self, now: float) -> ServerStatus:
         status = self._monitor.status(now)
         self._restarts.describe(status.recovery, now)
-        self._admin.describe(status)
         return status
 
     def _metrics(self) -> list[Metric]:
@@ -171,7 +168,6 @@ class Supervisor:
         return Link(reports.ToSupervisor, self._on_message, self._on_close)
 
     def _on_close(self, link: Link) -> None:
-        self._worker_links.discard(link)
         if not self._lifecycle.failure:
             self._pool.lost.pop(link, None)
 
@@ -186,57 +182,53 @@ class Supervisor:
                 self._on_hello(link, message.pid)
             case reports.Blame():
                 self._restarts.on_blame(message)
-            case reports.AbortHeld():
+            case reports.AbortInWorkers():
                 self._pool.tell(message)
-            case reports.Failure() if link in self._worker_links:
+            case reports.WorkerFailure():
                 self._on_worker_failure(slot, message.cause)
             case reports.AwaitingHandover():
-                self._engines.on_awaiting_handover(link, message.group)
-            case reports.Carryover():
-                self._engines.carryover = message
-                self._admin.on_steered(message.steered)
-            case reports.ControlEnded():
-                reason = message.failure and f"failed: {message.failure}"
-                self._history.add("control", message.name, reason, message.seconds)
-            case _ if isinstance(message, reports.FromEngine):
+                self._engines.on_awaiting_handover(link, message.run)
+            case reports.FromEngine() if message.run == self._lifecycle.run.number:
                 self._on_engine_message(link, message)
+            case reports.EngineFailure():
+                self._engines.on_others_failure(message)
 
     def _on_engine_message(self, link: Link, message: reports.FromEngine) -> None:
-        if not self._engines.is_current(message.group):
-            if isinstance(message, reports.Failure):
-                self._engines.on_others_failure(message)
-            return
         match message:
             case reports.EngineReport():
                 self._monitor.on_report(message)
+                self._runs.on_report(message)
             case reports.EngineProcess():
                 self._on_engine_process(message)
+            case reports.ReadingFiles():
+                self._runs.reading = message.files
             case reports.EngineLoaded():
-                self._manager_link = link
-                self._monitor.model = message.facts.model_info.get("served_model_name", "")
-                self._lifecycle.enter("warming", time.monotonic())
-                self._pool.gain_engine(message)
-                self._admin.on_engine_loaded()
+                self._runs.on_loaded(link, message)
                 self._publish()
-            case reports.Failure() if self._restarts.takes_failures:
-                self._restarts.explain(message.cause)
-                self._restart(Incident("crash", message.cause, is_explained=True))
-            case reports.Failure():
-                self._fail(message.cause)
+            case reports.ControlEnded():
+                reason = message.failure and f"failed: {message.failure}"
+                self._history.add("control", message.name, reason, message.seconds)
+            case reports.EngineFailure():
+                self._on_engine_failure(message.cause)
+
+    def _on_engine_failure(self, cause: str) -> None:
+        if self._restarts.takes_failures:
+            self._restarts.explain(cause)
+            self._restart(Incident("crash", cause, is_explained=True))
+        else:
+            self._fail(cause)
 
     def _on_worker_failure(self, slot: Slot | None, cause: str) -> None:
         if slot is not None:
             slot.failure = cause
         # Once the engine is up, one worker's failure must not end the requests of the others.
-        if not self._lifecycle.engine_is_warm and not (slot and slot.is_attached):
-            self._fail(f"the restart failed: {cause}" if self._lifecycle.outage else cause)
+        run = self._lifecycle.run
+        if not run.is_warm and not (slot and slot.is_attached):
+            self._fail(f"the restart failed: {cause}" if run.outage else cause)
 
     def _on_hello(self, link: Link, pid: int) -> None:
-        self._worker_links.add(link)
         now = time.monotonic()
-        welcome = self._pool.welcome(
-            link, pid, has_served=self._lifecycle.has_served, swept=self._swept
-        )
+        welcome = self._pool.welcome(link, pid, self._lifecycle, self._swept)
         link.send(self._bulletin(self._status(now), self._monitor.judge(now), now))
         link.send(welcome)
         self._pool.introduce_engine(link)
@@ -271,7 +263,6 @@ class Supervisor:
             self._on_engine_death(process)
 
     def _on_engine_death(self, process: Process) -> None:
-        self._engines.note_end(process)
         first = self._processes.first_cause(process)
         cause = first.describe_end()
         if self._restarts.takes_failures:
@@ -279,7 +270,7 @@ class Supervisor:
             self._restart(Incident("crash", cause, was_signalled))
             return
         if process.dp_rank is not None:
-            self._monitor.dead_ranks[process.dp_rank] = cause
+            self._lifecycle.run.dead_ranks[process.dp_rank] = cause
         asyncio.get_running_loop().call_later(_EXPLANATION_WAIT, self._fail, cause)
 
     def _restart(self, incident: Incident) -> None:
@@ -288,6 +279,7 @@ class Supervisor:
             await self._shutdown.wait(lambda: not self._narrator.is_reading_stacks, _STACK_WAIT)
             self._monitor.forget_loads()
 
-        if not self._shutdown.is_stopping:
-            self._restarts.begin(incident, last_look)
+        had_loaded = self._lifecycle.run.is_loaded
+        if not self._shutdown.is_stopping and self._runs.end(incident):
+            self._restarts.replace(incident, last_look, had_loaded=had_loaded)
             self._publish()

@@ -14,7 +14,7 @@ from smg_grpc_servicer.control.service import Perform
 from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
-from smg_grpc_servicer.ipc.reports import AbortHeld, Bulletin
+from smg_grpc_servicer.ipc.reports import AbortInWorkers, Bulletin
 from smg_grpc_servicer.kv.subscription import stream_kv_events
 from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.limits.checks import check_range
@@ -30,6 +30,8 @@ from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_arch
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _LONGEST_FLUSH_WAIT = 3600
+# A request manager that has not answered by then is frozen.
+_MANAGERS_PATIENCE = calls.Abort.patience + 0.25
 
 
 class SchedulerService:
@@ -45,7 +47,7 @@ class SchedulerService:
         board: Board,
         manager: ManagerClient,
         corks: Corks,
-        tell_supervisor: Callable[[AbortHeld], None],
+        tell_supervisor: Callable[[AbortInWorkers], None],
         perform: Perform,
     ) -> None:
         self._perform = perform
@@ -81,14 +83,16 @@ class SchedulerService:
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if not request.request_id:
             raise invalid("request_id is empty, and must be the id of the request to abort")
+        self._loaded()
+        result = calls.Result(message="aborted in the workers, with the tokens that they have")
         try:
-            result = await self._manager.call(calls.Abort(request.request_id))
-        except RequestError:
-            if self.inference is None or not self.inference.outlives_engines:
-                raise
-            result = calls.Result(message="aborted the requests that wait for the engine")
-        if self.bulletin.is_recovering or not self._manager.connected:
-            self._tell_supervisor(AbortHeld(request.request_id))
+            async with asyncio.timeout(_MANAGERS_PATIENCE):
+                result = await self._manager.call(calls.Abort(request.request_id))
+            is_all = not self.bulletin.is_recovering
+        except (RequestError, TimeoutError):
+            is_all = False
+        if not is_all:
+            self._tell_supervisor(AbortInWorkers(request.request_id))
         return pb.AbortResponse(success=result.success, message=result.message)
 
     async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:

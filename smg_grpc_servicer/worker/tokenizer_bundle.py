@@ -10,11 +10,17 @@ from pathlib import Path
 from smg_grpc_proto.generated import common_pb2
 
 from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.weights.survey import TOKENIZER_PATTERNS
 
 _PATTERNS = (
-    *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template*", "*.jinja", "config.json"),
-    *("generation_config.json", "*processor_config.json"),
+    *TOKENIZER_PATTERNS,
+    *(
+        "chat_template*",
+        "*.jinja",
+        "config.json",
+        "generation_config.json",
+        "*processor_config.json",
+    ),
 )
 _ROUTER_MAX_ENTRIES = 50
 _CHUNK_BYTES = 256 << 10

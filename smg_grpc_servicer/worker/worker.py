@@ -4,7 +4,8 @@ import asyncio
 import functools
 import os
 import signal
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import grpc
 
@@ -16,15 +17,16 @@ from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.link import Link, connect
 from smg_grpc_servicer.ipc.manager_client import call_once
 from smg_grpc_servicer.ipc.reports import (
-    AbortHeld,
+    AbortInWorkers,
     Bulletin,
-    EngineLoaded,
     EngineLost,
-    Failure,
+    EngineRestored,
     FromSupervisor,
     Hello,
     Stop,
+    Warmup,
     Welcome,
+    WorkerFailure,
     WorkerReport,
 )
 from smg_grpc_servicer.limits.message_size import received_bytes
@@ -40,6 +42,7 @@ from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.signals import ENDING_SIGNALS
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.tasks import Scope
 from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.eager_writer import try_eager_writes
 from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
@@ -59,6 +62,16 @@ _UNREAD_STALLS = 3
 # Seconds in which the supervisor says that a signal has reached it too.
 _SIGNAL_SPREAD = 0.5
 _LEFT = "the worker was told to exit"
+
+
+@dataclass
+class _Run:
+    """All that this worker does with one run of the engine."""
+
+    number: int
+    facts: EngineFacts
+    warmup: WarmupRunner
+    scope: Scope
 
 
 class Worker:
@@ -84,7 +97,6 @@ class Worker:
             self._ask_supervisor,
         )
         self._holder: Holder | None = None
-        self._warmup = WarmupRunner(settings, self._report)
         self._server: grpc.aio.Server | None = None
         self._message_limit = 0
         # The server that answered while the model loaded, if another has taken its place.
@@ -92,12 +104,14 @@ class Worker:
         self._leaving: asyncio.Task[None] | None = None
         loop = asyncio.get_running_loop()
         self._welcome: asyncio.Future[Welcome] = loop.create_future()
+        # Of the newest engine that has loaded.
         self._facts: EngineFacts | None = None
-        self._loaded: asyncio.Future[EngineLoaded] = loop.create_future()
-        self._engine_number = 0
-        # All that we do with one engine. Its loss cancels this.
-        self._attending: asyncio.Task[NoReturn] | None = None
+        self._run: _Run | None = None
+        self._has_lost_an_engine = False
+        # Why it was told to stop, or the error that ends it.
         self._stopped: asyncio.Future[str] = loop.create_future()
+        self._scope = Scope(self._fail)
+        self._joining = self._scope.start(self._join())
 
     async def run(self) -> str:
         """Return the failure that the supervisor was told of, if there was one."""
@@ -110,20 +124,16 @@ class Worker:
         except OSError as error:
             raise FatalError(f"cannot reach {self._instance.supervisor_socket}: {error}") from None
         self._link.send(Hello(os.getpid()))
-        starting = asyncio.create_task(self._start())
-        either: list[asyncio.Future[Any]] = [starting, self._stopped]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         try:
-            if starting.done():
-                starting.result()
-            reason = await self._stopped
-            starting.cancel()
-            self._streams.fail_all(RequestError("UNAVAILABLE", reason))
+            self._streams.fail_all(RequestError("UNAVAILABLE", await self._stopped))
         except FatalError as error:
-            self._link.send(Failure(str(error)))
+            self._link.send(WorkerFailure(str(error)))
             self._streams.fail_all(RequestError("UNAVAILABLE", str(error)))
             return str(error)
         finally:
+            self._joining.cancel()
+            if self._run is not None:
+                self._run.scope.close()
             self._report()
             if self._earlier is not None:
                 await self._earlier[0].stop(None)
@@ -131,50 +141,38 @@ class Worker:
                 await self._server.stop(_STOP_GRACE)
         return ""
 
-    async def _start(self) -> None:
+    async def _join(self) -> Welcome:
         welcome = await self._welcome
         configure_logging(f"worker {welcome.number}", self._settings.log_level)
         self._service.request_log.source = f"worker {welcome.number}"
         self._streams.serial = welcome.serial
         if not welcome.listen_when_warm:
             await self._listen(welcome)
-        while True:
-            await self._loaded
-            # A loss may have come in the meantime.
-            if not self._loaded.done():
-                continue
-            self._attending = asyncio.create_task(self._attend(welcome, self._loaded.result()))
-            try:
-                await asyncio.wait([self._attending])
-            finally:
-                self._attending.cancel()
-            if not self._attending.cancelled():
-                self._attending.result()
-            welcome.warm_engine_shapes = welcome.number == 0
+        return welcome
 
-    async def _attend(self, welcome: Welcome, loaded: EngineLoaded) -> NoReturn:
+    async def _attend(self, run: _Run) -> NoReturn:
         """Connect to an engine, warm up, and raise FatalError if the link breaks."""
-        facts = self._facts = loaded.facts
-        self._engine_number = loaded.number
+        welcome = await asyncio.shield(self._joining)
+        self._facts = run.facts
         if not welcome.listen_when_warm:
             await asyncio.shield(self._listen(welcome))
         streams = self._streams
         streams.manager_gone.clear()
-        try:
-            await streams.manager.connect(self._instance.manager_socket)
-        except OSError:
-            await self._fail_for_want_of_a_manager()
+        socket, patience = self._instance.manager_socket, self._settings.stall_timeout
+        if not await streams.manager.connect(socket, patience):
+            await self._fail_for_want_of_a_manager(run)
+        streams.run = run.number
         prefix = image_segment_prefix(self._instance.id, os.getpid())
         streams.manager.send(Identify(prefix, welcome.serial))
-        inference = self._service.inference or self._make_inference(facts, prefix)
-        inference.facts = facts
+        inference = self._service.inference or self._make_inference(run.facts, prefix)
+        inference.facts = run.facts
         try:
-            await self._warm_up(welcome, inference)
+            await self._warm_up(run, welcome, inference)
         except FatalError:
             if streams.manager.connected:
                 raise
         await streams.manager_gone.wait()
-        await self._fail_for_want_of_a_manager()
+        await self._fail_for_want_of_a_manager(run)
 
     def _make_inference(self, facts: EngineFacts, segment_prefix: str) -> Inference:
         settings, streams, tally = self._settings, self._streams, self._tally
@@ -185,22 +183,20 @@ class Worker:
         self._holder = Holder(settings, streams, inference, tally, self._link.send, self._report)
         return inference
 
-    async def _warm_up(self, welcome: Welcome, inference: Inference) -> None:
-        facts, settings = inference.facts, self._settings
-        steps = plan_steps(facts, settings, engine_shapes=welcome.warm_engine_shapes)
-        if welcome.warm_engine_shapes:
+    async def _warm_up(self, run: _Run, welcome: Welcome, inference: Inference) -> None:
+        facts, settings = run.facts, self._settings
+        is_first = welcome.number == 0 if self._has_lost_an_engine else welcome.warm_engine_shapes
+        steps = plan_steps(facts, settings, engine_shapes=is_first)
+        if is_first:
             steps += feature_steps(facts, settings)
         lock = self._service.bulletin.warmup_lock
-        await self._warmup.run(
-            inference, steps, lock, lambda: asyncio.shield(self._listen(welcome))
-        )
+        await run.warmup.run(inference, steps, lock, lambda: asyncio.shield(self._listen(welcome)))
 
-    async def _fail_for_want_of_a_manager(self) -> NoReturn:
+    async def _fail_for_want_of_a_manager(self, run: _Run) -> NoReturn:
         # If the manager has died, the supervisor is about to say so, and knows the cause. A
         # process that held a GPU can close its sockets well before it is seen to end.
-        settings = self._settings
-        restarts = self._facts and settings.restarts_allowed(self._facts.nodes)
-        await asyncio.sleep(settings.stall_timeout if restarts else _STOP_GRACE)
+        restarts = self._settings.restarts_allowed(run.facts.nodes)
+        await asyncio.sleep(self._settings.stall_timeout if restarts else _STOP_GRACE)
         raise FatalError("it has lost its link to the request manager")
 
     async def _listen(self, welcome: Welcome) -> None:
@@ -235,7 +231,7 @@ class Worker:
         await server.start()
         if self._server is not None:
             # Its clients reconnect for their next call, and the streams that it has go on.
-            self._earlier = (self._server, asyncio.create_task(self._server.stop(_FOR_EVER)))
+            self._earlier = (self._server, self._scope.start(self._server.stop(_FOR_EVER)))
         self._server, self._message_limit = server, limit
         self._report()
         await try_eager_writes()
@@ -249,12 +245,15 @@ class Worker:
                 self._on_bulletin(message)
             case Welcome():
                 self._welcome.set_result(message)
-            case EngineLoaded():
-                self._loaded.set_result(message)
+            case EngineRestored():
+                warmup = WarmupRunner(self._settings, self._report)
+                self._run = _Run(message.run, message.facts, warmup, Scope(self._fail))
+                self._run.scope.start(self._attend(self._run))
             case EngineLost():
                 self._on_engine_lost(message)
-            case AbortHeld():
-                self._streams.abort_caller_id(message.caller_id)
+            case AbortInWorkers():
+                self._streams.abort(message.caller_id)
+                self._report()
             case Stop():
                 self._stop(message.reason)
 
@@ -266,12 +265,14 @@ class Worker:
             self._service.request_log.change(logging)
         if not bulletin.refusal and self._streams.manager.connected:
             self._streams.lost = 0
-        if bulletin.is_gated:
-            self._warmup.cut_short()
+        if bulletin.is_gated and self._run is not None:
+            self._run.warmup.cut_short()
         if self._holder is not None and self._service.inference is not None:
             self._service.inference.quarantined = bulletin.quarantined
-            has_turn = bulletin.trying == self._welcome.result().number
-            self._holder.on_bulletin(bulletin, has_turn=has_turn)
+            may_try = bulletin.trying == self._welcome.result().number
+            self._holder.on_bulletin(
+                bulletin, self._run.scope if self._run else None, may_try=may_try
+            )
         if bulletin.is_draining or self._leaving:
             self._streams.unread.end_for_a_drain(_UNREAD_STALLS * self._settings.stall_timeout)
         self._report()
@@ -280,11 +281,9 @@ class Worker:
             self._stop(_LEFT)
 
     def _on_engine_lost(self, loss: EngineLost) -> None:
-        if self._attending is not None:
-            self._attending.cancel()
-        if self._loaded.done():
-            self._loaded = asyncio.get_running_loop().create_future()
-        self._warmup = WarmupRunner(self._settings, self._report)
+        if self._run is not None:
+            self._run.scope.close()
+        self._run, self._has_lost_an_engine = None, True
         if self._holder is not None:
             self._holder.on_engine_lost(loss)
         self._streams.manager.close()
@@ -294,9 +293,9 @@ class Worker:
         self._link.send(
             WorkerReport(
                 listening=self._server is not None and self._leaving is None,
-                accepting=not self._service.bulletin.refusal,
+                bulletin_at=self._service.bulletin.sent_at,
                 in_flight=self._in_flight(),
-                warmup=self._warmup.progress(),
+                warmup=self._run.warmup.progress() if self._run else Warmup(),
                 stats=self._tally.take(),
                 dropped_log_lines=dropped_log_lines(),
                 prefill_pending_tokens=self._streams.prefill_pending_tokens(),
@@ -304,7 +303,7 @@ class Worker:
                 unfinished=self._streams.unfinished,
                 oldest_at=self._streams.oldest_at(),
                 lost=self._streams.lost,
-                engine=self._engine_number,
+                run=self._run.number if self._run else None,
                 held=self._holder.held if self._holder else 0,
                 untried=self._holder.untried if self._holder else 0,
             )
@@ -320,7 +319,11 @@ class Worker:
         if self._server is None or self._leaving is not None:
             self._stop(_LEFT)
         else:
-            self._leaving = asyncio.create_task(self._server.stop(self._settings.drain_timeout))
+            self._leaving = self._scope.start(self._server.stop(self._settings.drain_timeout))
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._stopped.done():
+            self._stopped.set_exception(error)
 
     def _stop(self, reason: str) -> None:
         if not self._stopped.done():

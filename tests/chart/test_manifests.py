@@ -164,8 +164,7 @@ def test_extra_arguments_arrive_as_they_were_written():
 def test_recovery_follows_the_shape_of_the_fleet(values, restarts, releases):
     for rank, template in enumerate(pod_templates(render(**values))):
         # Left out, a 0 would become the server's own default.
-        variable = {"name": "SMG_SERVICER_ENGINE_RESTARTS", "value": str(restarts)}
-        assert variable in container_of(template)["env"]
+        assert f"--engine-restarts={restarts}" in container_of(template)["args"]
         settings = settings_of(template, rank)
         assert (settings.engine_restarts, settings.release_on_stall) == (restarts, releases)
 

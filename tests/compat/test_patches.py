@@ -24,7 +24,7 @@ args = sgl.prepare_server_args(["--model-path", "m", "--enable-lora"])
 owners = [each for each in vars(sgl).values() if isinstance(each, (type, type(os)))]
 owners += [LoRAManager, profile]
 before = [dict(vars(owner)) for owner in owners]
-patch_scheduler(sgl, instance, args)
+patch_scheduler(sgl, instance, args, 0, "")
 patched = [
     (owner, name)
     for owner, originals in zip(owners, before)
@@ -37,7 +37,7 @@ for owner, name in patched:
     for home in homes:
         delattr(home, name)
     try:
-        patch_scheduler(sgl, instance, args)
+        patch_scheduler(sgl, instance, args, 0, "")
         print("silent", name)
     except FatalError as error:
         print("refused" if name in str(error) else "unnamed", name)

@@ -141,7 +141,7 @@ def test_a_pause_of_the_whole_tree_is_held_against_nobody(start, busy):
 
 
 def test_a_worker_that_loses_its_link_to_the_manager_is_replaced(start):
-    server = start()
+    server = start("--stall-timeout", 2)
     (old,) = server.pids("worker")
     server.script(drops_workers=True)
     wait_until(lambda: server.pids("worker") not in ([], [old]) and server.check("readiness"))

@@ -12,6 +12,7 @@ import zmq
 
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.work import Bootstrap, Generate
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.requests import RequestTable
@@ -62,8 +63,8 @@ async def wire(sgl, tmp_path):
         )
         for name in names
     }
-    engine.finish_loading({})
-    manager = RequestManager(engine, settings)
+    engine.finish_loading({}, Files())
+    manager = RequestManager(engine, settings, print)
     engine.start(manager)
     while not all(rank.probe_sent_at for rank in manager.step().ranks):
         await asyncio.sleep(0.01)
@@ -97,7 +98,7 @@ async def test_a_health_check_output_on_either_socket(sgl, wire, socket, rid, ca
 def translate(sgl, message, **options):
     seen = []
     events = SimpleNamespace(on_rows=lambda rank, rows: seen.extend(rows))
-    Outputs(sgl, events, seen.append, **options).dispatch(message)
+    Outputs(sgl, events, seen.append, **{"drafts_per_step": 0} | options).dispatch(message)
     return seen
 
 
@@ -145,9 +146,9 @@ def test_an_embedding_that_is_not_finite_is_a_fault(sgl):
         request_stats=None,
     )
     rows = []
-    Outputs(sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), None)._on_embeddings(
-        batch
-    )
+    Outputs(
+        sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), None, 0
+    )._on_embeddings(batch)
     assert [detail.finish.fault for *_, detail in rows] == [None, "nan"]
 
 
@@ -159,7 +160,7 @@ def test_a_continuation_that_starts_afresh_is_stopped(sgl, made, code):
     batch = sgl.BatchTokenIDOutput(**{each.name: None for each in fields if each.required} | given)
     rows, aborts = [], []
     outputs = Outputs(
-        sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), aborts.append
+        sgl, SimpleNamespace(on_rows=lambda _, seen: rows.extend(seen)), aborts.append, 0
     )
     outputs.continued["r"] = 5
     outputs.dispatch(batch)
@@ -192,7 +193,7 @@ def test_which_load_samples_wait_on_a_peer(sgl, queues, waiting, on_peer):
 
 
 def test_each_sample_gets_a_bootstrap_room_of_its_own(sgl):
-    inputs = Inputs(sgl, scripted_facts(disaggregation="decode"), None)
+    inputs = Inputs(sgl, scripted_facts(disaggregation="decode"), None, None)
     work = Generate(input_ids=[1], sampling={}, bootstrap=Bootstrap("127.0.0.1", 8998, 7))
     first, second = (inputs.request("r", work, sample) for sample in (0, 1))
     assert (first.bootstrap_host, first.bootstrap_port, first.bootstrap_room) == (
@@ -208,7 +209,7 @@ def test_each_sample_gets_a_bootstrap_room_of_its_own(sgl):
 def test_a_pin_holds_unless_the_operator_lets_the_room_decide(sgl, follows_room, rank):
     facts = scripted_facts(disaggregation="prefill", dp_size=2, follows_room=follows_room)
     work = Generate(input_ids=[1], sampling={}, dp_rank=1, bootstrap=Bootstrap("127.0.0.1", 1, 8))
-    inputs = Inputs(sgl, facts, None)
+    inputs = Inputs(sgl, facts, None, None)
     assert inputs.request("r", work, 0).routed_dp_rank == rank
     assert inputs.probe("HEALTH_CHECK", 1).routed_dp_rank == 1
 

@@ -13,11 +13,12 @@ from smg_grpc_servicer.errors import FatalError, invalid
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.ipc.calls import Result, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
-from smg_grpc_servicer.ipc.reports import EngineProcess
+from smg_grpc_servicer.ipc.reports import EngineProcess, ReadingFiles
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.zmq_reader import read_forever
 from smg_grpc_servicer.standby.handover import wait_for_handover
+from smg_grpc_servicer.weights.survey import survey_model
 from tests.scripted.scheduler import VOCAB_SIZE, expected_tokens, spawn
 
 CONTEXT_LENGTH = 100_000
@@ -29,7 +30,7 @@ def launch(instance):
     parser.add_argument("--dp-size", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
     parser.add_argument("--rendezvous-port", type=int)
-    for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events"):
+    for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events", "--traces"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args(instance.settings.engine_argv)
     wait_for_handover(instance)
@@ -68,6 +69,7 @@ class ScriptedEngine:
             series=SeriesLayout({"model_name": "scripted"}),
             hidden_states="last",
             hidden_size=4,
+            traces=options.traces,
         )
         self.preloaded_adapters = []
         self.publishes_kv_events = not options.no_kv_events
@@ -76,6 +78,8 @@ class ScriptedEngine:
         self.turns = itertools.cycle(ranks)
         self.loads = [None] * options.dp_size
         self.special = {}
+        self.files = survey_model(options.model_path, None, "")
+        notify(instance, ReadingFiles(self.files))
         self.start_schedulers(instance, options)
 
     @staticmethod
@@ -124,6 +128,7 @@ class ScriptedEngine:
             "count": work.sampling["max_new_tokens"] if generates else 0,
             "made": len(work.progress[sample]) if generates and work.progress else 0,
             "lora_id": work.lora_id,
+            "trace": work.trace_headers,
             "stream": generates and work.stream,
             "segment": work.images and work.images.segments and work.images.segments[sample],
             "inline_bytes": len(work.images.pixels.data) if work.images else 0,
@@ -204,8 +209,9 @@ class ScriptedEngine:
         self.events.on_kv_events(rank, number, payload)
 
     def on_drop_workers(self, rank):
-        for link in list(self.events._clients):
-            link.close()
+        for link, client in list(self.events._clients.items()):
+            if client.segment_prefix:
+                link.close()
 
     def on_log(self, rank, lines):
         for line in range(lines):

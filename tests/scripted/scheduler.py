@@ -39,6 +39,7 @@ class Script(msgspec.Struct):
     control_blocked: bool = False
     control_fails: bool = False
     update_fails: bool = False
+    update_blocked: bool = False
     max_running: int = 100_000
     max_queued: int = 100_000
     exit_code: int | None = None
@@ -81,7 +82,8 @@ class Scheduler:
         self.prefill_work = self.steps = self.kv_sent = 0
         self.load_sent_at = 0.0
         # Its weights are a number that is added to each token.
-        self.is_paused, self.shift = False, 0
+        weights = Path(directory, "shift.safetensors")
+        self.is_paused, self.shift = False, int(weights.read_text()) if weights.exists() else 0
         self.only_trials = False
 
     def run(self):
@@ -167,6 +169,8 @@ class Scheduler:
         self.note("control", name=name, **fields)
         self.publish_load()
         self.wait_while("control_blocked")
+        if name == "UpdateWeights":
+            self.wait_while("update_blocked")
         if name == "FlushCache":
             self.deferred_flush = (call_id, time.monotonic() + fields["timeout"])
             self.retry_flush()
@@ -178,7 +182,7 @@ class Scheduler:
                 self.queue, self.running = [*self.running.values(), *self.queue], {}
             self.publish_load()
         elif name == "UpdateWeights" and not fails:
-            self.shift = int(Path(fields["model_path"], "shift").read_text())
+            self.shift = int(Path(fields["model_path"], "shift.safetensors").read_text())
         self.send("reply", call_id, not fails, f"{name} done")
 
     def on_freeze(self):

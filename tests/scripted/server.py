@@ -29,7 +29,9 @@ class ScriptedServer(Server):
         """A folder for an update. A scheduler that loads it adds `shift` to each token."""
         folder = self.model / f"weights-{shift}"
         folder.mkdir(exist_ok=True)
-        (folder / "shift").write_text(str(shift))
+        path = folder / "shift.safetensors"
+        if not path.exists():
+            path.write_text(str(shift))
         return str(folder)
 
     def finish_loading(self):

@@ -17,7 +17,7 @@ class FaultyServer(Server):
         self._script = Path(directory, f"faults-{secrets.token_hex(4)}.json")
         self._always = always or {}
         self.inject()
-        search = ":".join(str(PLUGINS / name) for name in ("faults", *plugins))
+        search = ":".join(map(str, (ROOT, *(PLUGINS / name for name in ("faults", *plugins)))))
         env = {"PYTHONPATH": search, "FAULTS": str(self._script), **(env or {})}
         super().__init__(directory, *flags, env=env, **options)
 

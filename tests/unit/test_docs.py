@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from scripts.draw_engine_run import diagram
 from smg_grpc_servicer.cli.serve_settings import parse_settings
 from smg_grpc_servicer.flags import OWN_FLAGS, SHARED_FLAGS
 from tests.support.docs import example
@@ -47,3 +48,7 @@ def test_the_config_example(tmp_path):
         "model-path": "distilbert/distilgpt2",
         "max-running-requests": "64",
     }
+
+
+def test_the_state_diagram_is_that_of_the_table():
+    assert example("docs/architecture.md", "stateDiagram") == diagram()

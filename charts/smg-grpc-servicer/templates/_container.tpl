@@ -72,6 +72,7 @@ volumeMounts:
 - --hang-timeout={{ int $v.health.hangTimeoutSeconds }}
 - --drain-delay={{ int $v.drain.delaySeconds }}
 - --drain-timeout={{ int $v.drain.timeoutSeconds }}
+{{ include "smg.settings" .root }}
 - --tp-size={{ $v.tensorParallelSize | default (mul (max 1 $v.gpu.count) $v.nodes) }}
 {{- /* Without it, a pod that cannot see its GPU would fall back to the CPU and turn ready. */}}
 {{- if and $v.gpu.count (hasPrefix "nvidia.com/" $v.gpu.resource) }}
@@ -117,9 +118,6 @@ volumeMounts:
 {{- /* Not a flag, so that `smg-servicer status` in the container finds the port too. */ -}}
 - {name: SMG_SERVICER_HEALTH_PORT, value: "{{ $v.ports.health }}"}
 - {name: HOME, value: /cache}
-{{- range $name, $value := include "smg.settings" .root | fromYaml }}
-- {name: {{ $name }}, value: {{ quote $value }}}
-{{- end }}
 {{- if gt (int $v.nodes) 1 }}
 - name: NODE_RANK
   valueFrom:

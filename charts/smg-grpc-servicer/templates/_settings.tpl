@@ -1,4 +1,3 @@
-{{/* Variables and not flags: an image that is older than the chart ignores them, and still starts. */}}
 {{- define "smg.settings" -}}
 {{- $recovery := .Values.recovery -}}
 {{- $restarts := $recovery.engineRestarts -}}
@@ -9,12 +8,12 @@
 {{- if kindIs "string" $release -}}
 {{- $release = or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) -}}
 {{- end -}}
-SMG_SERVICER_ENGINE_RESTARTS: "{{ int $restarts }}"
-SMG_SERVICER_RESUME_TIMEOUT: "{{ int $recovery.resumeTimeoutSeconds }}"
+- --engine-restarts={{ int $restarts }}
+- --resume-timeout={{ int $recovery.resumeTimeoutSeconds }}
 {{- with $recovery.restartTimeoutSeconds }}
-SMG_SERVICER_RESTART_TIMEOUT: "{{ int . }}"
+- --restart-timeout={{ int . }}
 {{- end }}
-SMG_SERVICER_STANDBY: "{{ ternary "on" "off" $recovery.standby }}"
-SMG_SERVICER_RELEASE_ON_STALL: "{{ ternary "on" "off" $release }}"
-SMG_SERVICER_OPEN_ADMIN: "{{ ternary "on" "off" .Values.openAdmin }}"
+- --standby={{ ternary "on" "off" $recovery.standby }}
+- --release-on-stall={{ ternary "on" "off" $release }}
+- --open-admin={{ ternary "on" "off" .Values.openAdmin }}
 {{- end -}}

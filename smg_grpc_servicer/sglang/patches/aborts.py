@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 
 class _Prefixes(tuple[str, ...]):

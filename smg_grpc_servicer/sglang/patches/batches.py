@@ -5,7 +5,7 @@ from typing import Any
 
 from smg_grpc_servicer.ipc.batch_record import BatchRecord
 from smg_grpc_servicer.sglang.patches.patching import wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 
 def record_batches(sgl: Sglang, record: BatchRecord, pipeline_stages: int) -> None:

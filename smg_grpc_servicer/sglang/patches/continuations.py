@@ -6,10 +6,13 @@ left in place is rebuilt: the grammar's state, the reasoning count, and what has
 """
 
 import json
+from array import array
 from typing import Any
 
+from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import unsupported
 
 _PER_TOKEN_LISTS = [
     f"output_{kind}_logprobs_{half}"
@@ -33,6 +36,18 @@ def accept_continuations(sgl: Sglang) -> None:
         req.smg_earlier_tokens = None
         if (req.http_worker_ipc or "").startswith("["):
             req.smg_earlier_tokens, req.http_worker_ipc = json.loads(req.http_worker_ipc), None
+
+    # Or the first crash would be the first to find that SGLang's request has changed.
+    @wrap(sgl.Scheduler, "__init__")
+    def then_rehearse(init: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        init(scheduler, *args, **kwargs)
+        scoring = {"return_logprob": True, "top_logprobs_num": 1, "token_ids_logprob": [0]}
+        try:
+            req = sgl.Req("rehearsal", "", array("q", [0]), sgl.SamplingParams(), **scoring)
+            require(req, "to_finish")
+            _rebuild(sgl, scheduler, req, [0])
+        except (AttributeError, TypeError) as error:
+            raise FatalError(unsupported(error)) from None
 
     # By now its grammar is compiled, and its images are in the prompt.
     @wrap(sgl.Scheduler, "_add_request_to_queue")

@@ -9,7 +9,7 @@ import sys
 
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.reports import Failure
+from smg_grpc_servicer.ipc.reports import EngineFailure
 from smg_grpc_servicer.manager.notify import notify
 
 
@@ -35,4 +35,4 @@ class CrashReporter(logging.Handler):
         for handler in logging.getLogger().handlers:
             handler.handle(record)
         logging.getLogger(record.name).propagate = False
-        notify(self._instance, Failure(f"{self._process_name} {cause}"))
+        notify(self._instance, EngineFailure(f"{self._process_name} {cause}"))

@@ -14,7 +14,7 @@ from smg_grpc_servicer.sglang.embedding_modules import Modules
 from smg_grpc_servicer.sglang.patches.encoders import attend_both_ways, mend_before_loading
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.pooling import Head
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # Of its context, a scheduler keeps up to this many tokens from every input, though none is made.
 _KEPT_FOR_OUTPUT = 7

@@ -6,7 +6,7 @@ from typing import Any
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # These follow the mark that SGLang gives EmbeddingGemma's layers. Most others attend causally.
 _FLASH_ATTENTION = ("fa3", "fa4", "intel_xpu")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 
 def keep_every_chunks_states(sgl: Sglang) -> None:

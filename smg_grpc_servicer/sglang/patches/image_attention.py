@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
 from smg_grpc_servicer.sglang.patches.whole_images import image_ranges, keep_images_whole
-from smg_grpc_servicer.sglang.versions import Sglang, import_image_attention
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import import_image_attention
 from smg_grpc_servicer.sglang.vision_families import NoImagesError
 
 # These keep the keys and values of a token in one row of the cache, with at most one scale.

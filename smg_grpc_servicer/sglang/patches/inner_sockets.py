@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 _LOOPBACK = "127.0.0.1"
 # As torch has it for a process group.

@@ -6,7 +6,7 @@ On 0.5.x that is several objects for each request at each step, which both ends 
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # Each version has some of these.
 _UNREAD = (

@@ -13,7 +13,7 @@ import msgspec
 from smg_grpc_servicer.ipc.work import CALL_PREFIX, PROBE_PREFIX
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # Named as in our Load. Samples are maps, so SGLang's own readers skip these.
 ADDED_FIELDS: dict[str, Any] = {

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from smg_grpc_servicer.manager.engine import PROBE_PREFIX, WARMUP_PREFIX
+from smg_grpc_servicer.ipc.work import PROBE_PREFIX, WARMUP_PREFIX
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 
 def hide_own_requests(sgl: Sglang) -> None:

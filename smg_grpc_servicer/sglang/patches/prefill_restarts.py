@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import replace, require
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 _SHORTEST_HEARTBEAT = 2.0
 

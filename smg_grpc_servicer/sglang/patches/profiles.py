@@ -6,7 +6,7 @@ from typing import Any
 
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,12 @@ verdicts and ends the same requests, so their batches stay equal.
 import enum
 from typing import Any
 
-from smg_grpc_servicer.manager.engine import PROBE_PREFIX, WARMUP_PREFIX
+from smg_grpc_servicer.ipc.work import PROBE_PREFIX, WARMUP_PREFIX
 from smg_grpc_servicer.manager.trial import TRIAL_PREFIX
 from smg_grpc_servicer.sglang.patches import slow_masks
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang, is_middle_chunk
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import is_middle_chunk
 
 # The name under which verdicts travel: on SGLang's objects, and between pipeline stages.
 _VERDICTS = "smg_verdicts"

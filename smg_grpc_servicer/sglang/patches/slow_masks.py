@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import replace, require
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 # CPU time, so that a throttled or paused process does not blame the request.
 _ALLOWANCE = 1.0

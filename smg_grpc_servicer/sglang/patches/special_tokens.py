@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 _NAMES = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id", "pad_token_id")
 _FILE = "special-tokens"

@@ -5,7 +5,7 @@ from typing import Any
 
 from smg_grpc_servicer.manager.trial import TRIAL_PREFIX
 from smg_grpc_servicer.sglang.patches.patching import wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 
 def admit_trials_alone(sgl: Sglang) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 from smg_grpc_servicer.sglang.patches.image_attention import attend_within_images
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.patches.window_cache import read_windows_from_their_pool
-from smg_grpc_servicer.sglang.versions import Sglang, installed_version
+from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.versions import installed_version
 from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_ways
 
 

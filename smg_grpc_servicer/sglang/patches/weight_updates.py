@@ -17,7 +17,7 @@ import zmq
 
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,9 @@ DAMAGED = "damaged: "
 NOT_FINITE = "NaN or infinity in "
 # The `manifest` of an update that only asks whether its checkpoint fits.
 ONLY_CHECK = {"smg_only_check": True}
-# SGLang's words for a failure that began no load, or that it has undone.
-_HARMLESS = ("Failed to get ", "Rolled back to original weights.")
+# Begins the message of a failure that came before any weight was written.
+UNTOUCHED = "untouched: "
+_UNDONE = "Rolled back to original weights."
 
 Outcome = tuple[bool, str]
 
@@ -52,8 +53,10 @@ def guard_updates(sgl: Sglang, args: Any, reply_address: str) -> None:
         message = failures[0] if failures else ""
         is_uneven = 0 < len(failures) < len(outcomes) and not is_a_check
         if is_uneven or any(each.startswith(DAMAGED) for each in failures):
-            message = DAMAGED + message.removeprefix(DAMAGED)
-        reply = sgl.io_struct.UpdateWeightFromDiskReqOutput(
+            message = DAMAGED + message.removeprefix(DAMAGED).removeprefix(UNTOUCHED)
+        elif not all(each.startswith(UNTOUCHED) for each in failures):
+            message = message.removeprefix(UNTOUCHED)
+        reply = sgl.UpdateWeightFromDiskReqOutput(
             success=not failures, message=message, http_worker_ipc=request.http_worker_ipc
         )
         parallel = sgl.get_parallel()
@@ -76,6 +79,7 @@ class _Models:
         # The parameters that were not finite before any update, as unused memory may be.
         self._excused: set[str] | None = None
         self._left_out: list[Any] = []
+        self._has_written = False
         loader = sgl.DefaultModelLoader
         for name in (
             "load_weights_only",
@@ -85,6 +89,13 @@ class _Models:
             require(loader, name)
         load = require(loader, "load_weights_and_postprocess")
         replace(loader, "load_weights_and_postprocess", staticmethod(self._noting_headers(load)))
+        restore = loader.restore_weights_before_loading
+
+        def restore_and_note(model: Any, *args: Any, **kwargs: Any) -> None:
+            self._has_written = True
+            restore(model, *args, **kwargs)
+
+        replace(loader, "restore_weights_before_loading", staticmethod(restore_and_note))
 
         @wrap(sgl.SchedulerWeightUpdaterManager, "_select_runners")
         def only_those_that_fit(select: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,11 +141,12 @@ class _Models:
         return read_headers(loader.resolve_model_weights(config, runner.model)[0].weight_files)
 
     def load(self, update: Any, updater: Any, request: Any) -> Outcome:
+        self._has_written = False
         try:
             return self._load(update, updater, request)
         except Exception as error:
             logger.exception("the weight update failed")
-            return False, DAMAGED + one_line(error)
+            return False, (DAMAGED if self._has_written else UNTOUCHED) + one_line(error)
         finally:
             self._left_out = []
 
@@ -153,11 +165,14 @@ class _Models:
                 self._left_out.append(draft)
         if self._excused is None:
             self._excused = not_finite(target.model)
+        self._has_written = False
         reply = update(updater, request)
+        if not (reply.success or self._has_written):
+            return False, UNTOUCHED + reply.message
         if not reply.success:
             # The target may have loaded before a draft failed.
             is_alone = len(self._left_out) == len(drafts)
-            is_harmless = is_alone and any(each in reply.message for each in _HARMLESS)
+            is_harmless = is_alone and _UNDONE in reply.message
             return False, ("" if is_harmless else DAMAGED) + reply.message
         if names := not_finite(target.model) - self._excused:
             return False, DAMAGED + NOT_FINITE + min(names)
@@ -170,7 +185,7 @@ class _Models:
         def load_and_note(model: Any, weights: Any, *args: Any, **kwargs: Any) -> None:
             from smg_grpc_servicer.sglang.rehearsal import Header
 
-            headers = {}
+            headers, self._has_written = {}, True
 
             def passing() -> Iterator[tuple[str, Any]]:
                 for name, tensor in weights:

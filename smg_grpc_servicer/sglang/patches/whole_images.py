@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any
 
 from smg_grpc_servicer.sglang.patches.patching import wrap
-from smg_grpc_servicer.sglang.versions import Sglang
+from smg_grpc_servicer.sglang.seam import ImageAttention
 
 
 def image_ranges(inputs: Any) -> list[range]:
@@ -21,12 +21,12 @@ def _image_cut_at(req: Any, cut: int) -> range | None:
     return next((image for image in images if image.start < cut < image.stop), None)
 
 
-def keep_images_whole(names: Sglang) -> None:
+def keep_images_whole(names: ImageAttention) -> None:
     _in_first_chunks(names)
     _in_later_chunks(names)
 
 
-def _in_first_chunks(names: Sglang) -> None:
+def _in_first_chunks(names: ImageAttention) -> None:
     @wrap(names.PrefillAdder, "_select_prefill_admission")
     def wait_for_room(select: Any, adder: Any, req: Any, **options: Any) -> Any:
         chunk = select(adder, req, **options)
@@ -52,7 +52,7 @@ def _in_first_chunks(names: Sglang) -> None:
         return commit(adder, req, chunk, *args)
 
 
-def _in_later_chunks(names: Sglang) -> None:
+def _in_later_chunks(names: ImageAttention) -> None:
     @wrap(names.PrefillAdder, "_add_chunked_req")
     def with_room_for_an_image(add: Any, adder: Any, req: Any, *args: Any) -> Any:
         if req.multimodal_inputs is None or adder.rem_chunk_tokens is None:

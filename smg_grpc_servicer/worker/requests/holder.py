@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.health.verdicts import restarting
@@ -11,6 +12,7 @@ from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.recovery import policy
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.tasks import Scope
 from smg_grpc_servicer.worker.requests.inference import Inference, blamed
 from smg_grpc_servicer.worker.requests.kept import (
     fingerprint,
@@ -20,6 +22,15 @@ from smg_grpc_servicer.worker.requests.kept import (
 from smg_grpc_servicer.worker.requests.streams import Stream, Streams
 
 _LOOK_AT_A_TRIAL_EVERY = 0.005
+
+
+@dataclass
+class _Round:
+    """What is to be sent to one run of the engine."""
+
+    untried: list[Stream] = field(default_factory=list)
+    on_trial: Stream | None = None
+    sending: asyncio.Task[None] | None = None
 
 
 class Holder:
@@ -40,11 +51,9 @@ class Holder:
         self._on_change = on_change
         # In the order of their arrival. Those that have ended since are still in it.
         self._held: dict[Stream, None] = {}
-        self._untried: list[Stream] = []
-        self._on_trial: Stream | None = None
+        self._round = _Round()
         # Set while there is no warm engine. Waiting for trials does not count.
         self._waiting_since: float | None = None
-        self._sending: asyncio.Task[None] | None = None
 
     @property
     def held(self) -> int:
@@ -52,33 +61,31 @@ class Holder:
 
     @property
     def untried(self) -> int:
-        return len(self._untried)
+        return sum(stream.is_live for stream in self._round.untried)
 
     def on_engine_lost(self, loss: EngineLost) -> None:
-        if self._sending is not None:
-            self._sending.cancel()
-        batch, on_trial = set(loss.batch), self._on_trial
-        self._sending = self._on_trial = None
+        batch, on_trial = set(loss.batch), self._round.on_trial
         for stream in self._streams.live():
             if stream not in self._held:
                 self._judge(stream, loss, self._is_among(stream, batch), stream is on_trial)
         self._held = dict.fromkeys(self._streams.live())
         suspects = [stream for stream in self._held if _calls_for_a_trial(stream)]
-        self._untried = sorted(suspects, key=_likeliest_first)
+        self._round = _Round(sorted(suspects, key=_likeliest_first))
         self._waiting_since = self._waiting_since or time.monotonic()
 
-    def on_bulletin(self, bulletin: Bulletin, *, has_turn: bool) -> None:
+    def on_bulletin(self, bulletin: Bulletin, run_scope: Scope | None, *, may_try: bool) -> None:
         if bulletin.release is not None:
             self._release(bulletin.release)
         if bulletin.trying is not None or bulletin.resumes:
             self._waiting_since = None
         self._end_overdue()
-        if not self._streams.manager.connected or (self._sending and not self._sending.done()):
+        sending = self._round.sending
+        if not (run_scope and self._streams.manager.connected) or (sending and not sending.done()):
             return
-        if has_turn and self._untried:
-            self._sending = asyncio.create_task(self._try_suspects())
+        if may_try and self._round.untried:
+            self._round.sending = run_scope.start(self._try_suspects())
         elif bulletin.resumes and self._held:
-            self._sending = asyncio.create_task(self._resume_all())
+            self._round.sending = run_scope.start(self._resume_all())
 
     def _judge(self, stream: Stream, loss: EngineLost, in_batch: bool, on_trial: bool) -> None:
         kept, facts = stream.kept, self._inference.facts
@@ -133,24 +140,24 @@ class Holder:
                 self._end(
                     stream, f"the engine is not back after the --resume-timeout of {limit:g} s"
                 )
-            self._held, self._untried = {}, []
+            self._held, self._round = {}, _Round()
 
     async def _try_suspects(self) -> None:
         # A search without end would cost more than the next crash.
         deadline = time.monotonic() + self._settings.resume_timeout
-        while self._untried and time.monotonic() < deadline:
-            await self._try(self._untried[0])
-            del self._untried[0]
-        self._untried = []
+        while self._round.untried and time.monotonic() < deadline:
+            await self._try(self._round.untried[0])
+            del self._round.untried[0]
+        self._round.untried = []
         self._on_change()
 
     async def _try(self, stream: Stream) -> None:
         assert stream.kept is not None
-        self._on_trial = stream
+        self._round.on_trial = stream
         await self._send_again(stream, on_trial=True)
         while stream.is_live and _calls_for_a_trial(stream):  # noqa: ASYNC110 - keeps rows cheap
             await asyncio.sleep(_LOOK_AT_A_TRIAL_EVERY)
-        self._on_trial = None
+        self._round.on_trial = None
         # One that cannot be broken off again runs on beside the next.
         if stream.is_live and not self._set_aside(stream, stream.kept.work()):
             self._held[stream] = None
@@ -163,23 +170,18 @@ class Holder:
     async def _send_again(self, stream: Stream, *, on_trial: bool) -> None:
         if stream.is_live and stream.kept is not None:
             work = stream.kept.work()
-            if isinstance(work, Generate):
-                work.progress = stream.progress()
-                if on_trial:
-                    # So that we see each token that it gets past.
-                    work.stream, work.sampling["stream_interval"] = True, 1
-            stream.earlier_ids += (self._streams.scheduler_ids(stream)[0],)
+            if on_trial and isinstance(work, Generate):
+                # So that we see each token that it gets past.
+                work.stream, work.sampling["stream_interval"] = True, 1
             try:
                 await self._inference.send_again(stream, work)
             except RequestError as error:
                 self._streams.fail(stream, error)
-            if stream.is_live and not stream.was_resumed:
-                stream.was_resumed = True
-                self._tally.stats.resumed += 1
+            self._tally.stats.resumed += stream.is_live and len(stream.attempts) == 2
         self._held.pop(stream, None)
 
     def _is_among(self, stream: Stream, ids: set[str]) -> bool:
-        return bool(ids) and not ids.isdisjoint(self._streams.scheduler_ids(stream))
+        return bool(ids) and not ids.isdisjoint(self._streams.scheduler_ids(stream.attempts[-1]))
 
     def _end(self, stream: Stream, reason: str) -> None:
         if stream.is_live:

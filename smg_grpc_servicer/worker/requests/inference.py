@@ -12,6 +12,7 @@ from smg_grpc_servicer.limits.copies import check_copies
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
+from smg_grpc_servicer.waiting import wait_for
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
 from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint
@@ -35,9 +36,8 @@ class Inference:
         segment_prefix: str,
     ) -> None:
         self.facts = facts
-        self.outlives_engines = settings.restarts_allowed(facts.nodes) > 0
         # Half of a prefill/decode request is in its peer, which we cannot rewind.
-        self._keeps = self.outlives_engines and facts.disaggregation == "null"
+        self._keeps = settings.restarts_allowed(facts.nodes) > 0 and facts.disaggregation == "null"
         self._validator: Revalidator | None = None
         self._settings = settings
         self._streams = streams
@@ -98,10 +98,11 @@ class Inference:
                 if room <= max(work.sampling["min_new_tokens"], *stream.token_counts()):
                     raise RequestError("UNAVAILABLE", "the engine restarted with a smaller cache")
                 work.sampling["max_new_tokens"] = room
+        await wait_for(lambda: not self._streams.is_backed_up)
         if work.images is not None:
             await self._images.prepare(work.images, work.samples)
         if stream.is_live:
-            self._streams.send(stream, work)
+            self._streams.start_attempt(stream, work)
         elif work.images is not None:
             remove_segments(work.images.segments)
 
@@ -149,7 +150,7 @@ class Inference:
                 yield stream
             finally:
                 if record is not None:
-                    record.note_stream(stream, self._streams.scheduler_ids(stream))
+                    record.note_stream(stream, [*map(self._streams.scheduler_ids, stream.attempts)])
                 self._streams.close(stream)
         finally:
             self.in_flight -= counted

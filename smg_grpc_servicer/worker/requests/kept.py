@@ -46,6 +46,7 @@ def _shallow_copy(images: Images | None) -> Images | None:
 def fingerprint(work: Generate | Embed) -> bytes:
     """Equal for a request and its retries. Call it once the images have their digests."""
     content = replace(work, key=0, caller_id="", dp_rank=None, trace_headers=None, images=None)
+    content.is_retry, content.made_by = False, None
     if isinstance(content, Generate):
         content.stream, content.progress = False, None
     images = [part.digest for part in work.images.parts] if work.images else []

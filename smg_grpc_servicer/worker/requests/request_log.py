@@ -38,7 +38,8 @@ class Record:
         if self._level >= 2:
             self._content["input_ids"] = self._shown(work.input_ids)
 
-    def note_stream(self, stream: Stream, scheduler_ids: list[str]) -> None:
+    def note_stream(self, stream: Stream, ids_by_attempt: list[list[str]]) -> None:
+        *earlier, scheduler_ids = ids_by_attempt
         samples = stream.samples
         first_token_at = stream.first_token_at
         self.fields |= {
@@ -50,8 +51,8 @@ class Record:
             "finish_reason": _one_or_all([each.finish and each.finish.reason for each in samples]),
             "first_token_seconds": first_token_at and round(first_token_at - stream.started_at, 4),
         }
-        if stream.earlier_ids:
-            self.fields["earlier_scheduler_ids"] = stream.earlier_ids
+        if earlier:
+            self.fields["earlier_scheduler_ids"] = [ids[0] for ids in earlier]
         if self._level >= 2:
             self._content["output_ids"] = _one_or_all(
                 [self._shown(each.tokens) for each in samples]

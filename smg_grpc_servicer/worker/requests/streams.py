@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
+from smg_grpc_servicer.ipc.link import MOST_BACKLOG_BYTES
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row, scheduler_id
 from smg_grpc_servicer.limits.unread import UnreadStreams
+from smg_grpc_servicer.recovery.attempts import Attempt, made_by
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
@@ -52,15 +54,14 @@ class Sample:
 
 
 class Stream:
-    def __init__(self, work: Generate | Embed, unread: UnreadStreams | None = None) -> None:
-        self.unread = unread or UnreadStreams()
-        self.first_key = work.key
+    def __init__(self, work: Generate | Embed, unread: UnreadStreams) -> None:
+        self.unread = unread
         self.caller_id = work.caller_id
+        self.lora_id = work.lora_id
+        self.trace_headers = work.trace_headers
+        self.attempts: list[Attempt] = []
         # Set if it can outlive its engine.
         self.kept: Kept | None = None
-        self.was_resumed = False
-        # Its first sample's ids in the engines that it has outlived.
-        self.earlier_ids: tuple[str, ...] = ()
         self.is_incremental = isinstance(work, Generate) and work.stream
         self.is_counted = not work.is_warmup
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
@@ -82,6 +83,11 @@ class Stream:
     @property
     def has_sent(self) -> bool:
         return any(each.finish or (self.is_incremental and each.tokens) for each in self.samples)
+
+    @property
+    def made_by(self) -> int | None:
+        """The number of the weights that its tokens are from."""
+        return made_by(self.attempts) if any(each.tokens for each in self.samples) else None
 
     def token_counts(self) -> list[int]:
         return [len(sample.tokens) for sample in self.samples if sample.finish is None]
@@ -132,6 +138,8 @@ class Streams:
         # In the order of their arrival.
         self._open: dict[Stream, None] = {}
         self.serial = 0
+        # The engine run that `manager` leads to.
+        self.run = 0
         # Requests that have ended UNAVAILABLE, since the worker last reset this.
         self.lost = 0
         self.meter: FrontEndMeter | None = None
@@ -139,18 +147,33 @@ class Streams:
         self.manager = ManagerClient(self._on_rows, self._on_manager_gone)
         self.manager_gone = asyncio.Event()
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Well before the link would give its peer up."""
+        return self.manager.backlog > MOST_BACKLOG_BYTES // 4
+
     def open(self, work: Generate | Embed) -> Stream:
         """Send the work on. The caller must `close` the stream."""
         if not self.manager.connected:
             raise RequestError("UNAVAILABLE", MANAGER_GONE)
+        if self.is_backed_up:
+            raise RequestError(
+                "RESOURCE_EXHAUSTED", "the request manager is not taking requests in"
+            )
         stream = Stream(work, self.unread)
-        self.send(stream, work)
+        self.start_attempt(stream, work)
         self._open[stream] = None
         return stream
 
-    def send(self, stream: Stream, work: Generate | Embed) -> None:
-        """Under new keys, so that no late row of a suspended stream is taken for a new one."""
-        work.key = stream.first_key = self._next_key
+    def start_attempt(self, stream: Stream, work: Generate | Embed) -> None:
+        """Under new keys, so that no late row of an earlier attempt is taken for this one's."""
+        if stream.attempts:
+            work.is_retry, work.made_by = True, stream.made_by
+            work.trace_headers = stream.trace_headers
+            if isinstance(work, Generate):
+                work.progress = stream.progress()
+        work.key = self._next_key
+        stream.attempts.append(Attempt(self.run, range(work.key, work.key + work.samples)))
         self._next_key += work.samples
         self.manager.send(work)
         for sample in stream.samples:
@@ -160,8 +183,7 @@ class Streams:
 
     def suspend(self, stream: Stream) -> None:
         """Take it from the engine. Its client goes on waiting."""
-        keys = range(stream.first_key, stream.first_key + len(stream.samples))
-        if live := [key for key in keys if self._unfinished.pop(key, None)]:
+        if live := [key for key in stream.attempts[-1].keys if self._unfinished.pop(key, None)]:
             self.manager.send(Cancel(live))
 
     @property
@@ -177,13 +199,14 @@ class Streams:
     def live(self) -> list[Stream]:
         return [stream for stream in self._open if stream.is_live]
 
-    def scheduler_ids(self, stream: Stream) -> list[str]:
-        return [scheduler_id(self.serial, stream.first_key + each.index) for each in stream.samples]
+    def scheduler_ids(self, attempt: Attempt) -> list[str]:
+        return [scheduler_id(self.serial, key) for key in attempt.keys]
 
-    def abort_caller_id(self, caller_id: str) -> None:
-        """As the request manager would, if there were one."""
+    def abort(self, caller_id: str | None) -> None:
+        """With the tokens that are here. None stands for all that an earlier engine has had."""
         for stream in self.live():
-            if stream.caller_id == caller_id:
+            is_older = stream.attempts[0].run != self.run or not self.manager.connected
+            if is_older if caller_id is None else stream.caller_id == caller_id:
                 self.suspend(stream)
                 for sample in stream.samples:
                     if sample.finish is None:
@@ -270,6 +293,8 @@ class Streams:
                     continue
                 if tokens:
                     sample.tokens.fromlist(tokens)
+                    if (attempt := stream.attempts[-1]).weights is None:
+                        attempt.weights = self.manager.gate.number_for(stream.lora_id)
                     if stream.is_counted:
                         self._count_tokens(sample, len(tokens), now)
                 is_sent = not stream.is_incremental or (

@@ -35,6 +35,9 @@ def replace_the_forward():
             raise RuntimeError("poisoned")
         if path := wanted.get("describes_gc_in"):
             Path(path).write_text(json.dumps([gc.get_freeze_count(), gc.get_threshold()[0]]))
+        if path := wanted.get("counts_tokens_in"):
+            with open(path, "a") as counts:
+                print(len(batch.input_ids), file=counts)
         time.sleep(wanted.get("step_time", 0))
         if wanted.get("fixed_logits"):
             output = fixed_logits(runner, batch)
@@ -67,6 +70,26 @@ def disturb_the_surroundings():
 
     DataParallelController.dispatching_with_trace = dispatch_or_raise
     Scheduler._get_new_batch_prefill_raw = admit_or_not
+
+
+def disturb_updates():
+    """One that is late, one that fails, and one that SGLang refuses as under its weight cache."""
+    from sglang.srt.model_executor.model_runner_components import weight_updater
+
+    check, update = weight_updater.assert_weight_cache_inactive, weight_updater.get_model_loader
+
+    def check_or_refuse(operation):
+        if script().get("shares_weights"):
+            raise RuntimeError(f"{operation} is not supported while the weight cache is active")
+        return check(operation)
+
+    def find_a_loader(*args, **kwargs):
+        while script().get("update_blocked"):
+            time.sleep(0.01)
+        return None if script().get("update_fails") else update(*args, **kwargs)
+
+    weight_updater.assert_weight_cache_inactive = check_or_refuse
+    weight_updater.get_model_loader = find_a_loader
 
 
 def slow_the_storage():

@@ -4,10 +4,13 @@ import copy
 
 import pytest
 
+from smg_grpc_servicer.control.admission import admission
+from smg_grpc_servicer.control.wanted import Wanted
 from smg_grpc_servicer.health.evidence import RankEvidence
 from smg_grpc_servicer.health.freshness import Freshness
-from smg_grpc_servicer.health.server import ServerWatch, refusal, worker_is_lost
+from smg_grpc_servicer.health.server import ServerWatch, worker_is_lost
 from smg_grpc_servicer.health.verdicts import Timeouts
+from smg_grpc_servicer.settings import Settings
 from tests.unit.health.test_verdicts import SERVED, lifecycle_through
 
 TIMEOUTS = Timeouts(stall=10, hang=180)
@@ -17,7 +20,7 @@ TICK = 0.25
 class Story:
     def __init__(self, *phases):
         self.lifecycle = lifecycle_through(*phases or SERVED)
-        self.watch, self.dead = ServerWatch(TIMEOUTS, TICK, 0), {}
+        self.watch, self.dead = ServerWatch(TIMEOUTS, TICK, 0), self.lifecycle.run.dead_ranks
         self.now = self.reported_at = self.progress_at = 0.0
 
     def run(self, seconds, *, manager=True, rank=True, workers=True):
@@ -32,7 +35,11 @@ class Story:
     def judge(self):
         at = self.progress_at
         rank = RankEvidence(dp_rank=0, signal_at=at, progress_at=at, excused_at=at)
-        return self.watch.judge(self.lifecycle, [rank], self.reported_at, self.dead, self.now)
+        return self.watch.judge(self.lifecycle, [rank], self.reported_at, [], self.now)
+
+    def refusal(self):
+        wanted = Wanted(lambda files: "")
+        return admission(self.lifecycle, wanted, None, self.judge(), Settings(), self.now).refusal
 
     def passing(self):
         services = self.judge().services
@@ -95,10 +102,10 @@ def test_a_report_from_during_our_pause_is_believed():
 
 def test_requests_are_refused_at_hung_and_not_at_stalled():
     story = Story().run(20, rank=False)
-    assert refusal(story.judge().services, accepts_while_draining=True) == ""
-    assert refusal(story.judge().services, accepts_while_draining=False) == "the server is draining"
-    services = story.run(160, rank=False).judge().services
-    assert refusal(services, accepts_while_draining=True).startswith("rank 0 is hung")
+    assert story.refusal() == ""
+    story.lifecycle.drain(story.now)
+    assert story.refusal() == "the server is draining"
+    assert story.run(160, rank=False).refusal().startswith("rank 0 is hung")
 
 
 @pytest.mark.parametrize(("said_hello", "limit"), [(True, 30), (False, 180)])

@@ -226,10 +226,18 @@ def test_rank_states(story):
     assert reason in verdict.reason
 
 
+EVENTS = {"warming": ("loaded", "restored"), "serving": ("warmed", "resumed")}
+
+
 def lifecycle_through(*phases):
     lifecycle = Lifecycle(0)
     for phase in phases:
-        lifecycle.fail("cause", 1) if phase == "failed" else lifecycle.enter(phase, 1)
+        if phase == "failed":
+            lifecycle.fail("cause", 1)
+        elif phase == "draining":
+            lifecycle.drain(1)
+        for event in EVENTS.get(phase, ()):
+            lifecycle.on(event, 1)
     return lifecycle
 
 
@@ -254,7 +262,7 @@ SERVED = ("warming", "serving")
 )
 def test_service_verdicts(phases, trouble, passing):
     verdicts = judge_services(
-        lifecycle_through(*phases), [Trouble(trouble, "why")] if trouble else []
+        lifecycle_through(*phases), [Trouble(trouble, "why")] if trouble else [], []
     )
     assert verdicts.pop(SCHEDULER_SERVICE) == verdicts["readiness"]
     assert {service for service, verdict in verdicts.items() if verdict.serving} == passing

@@ -15,7 +15,7 @@ def payload(*events):
 
 
 async def test_lost_batches_become_a_clear_and_leave_no_gap():
-    history = KvHistory()
+    history = KvHistory(1)
     for published in (0, 1, 5):
         history.append(0, published, payload())
     batches = [event_batch(batch) for batch in (await history.read(0)).kv_batches]
@@ -29,7 +29,7 @@ async def test_lost_batches_become_a_clear_and_leave_no_gap():
 
 
 async def test_a_bounded_history_refuses_what_it_has_dropped():
-    history = KvHistory(kept_bytes=20_000)
+    history = KvHistory(1, kept_bytes=20_000)
     for published in range(200):
         history.append(0, published, bytes(50))
     with pytest.raises(RequestError, match="fell behind"):
@@ -117,7 +117,7 @@ async def test_a_large_snapshot_comes_in_chunks_that_the_router_takes_and_is_not
 
 
 async def test_a_page_of_history_costs_the_same_wherever_it_lies():
-    history, empty = KvHistory(), payload()
+    history, empty = KvHistory(1), payload()
     for published in range(100_000):
         history.append(0, published, empty)
     began = time.process_time()

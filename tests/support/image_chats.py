@@ -113,6 +113,8 @@ class Chat:
             temperature=0,
             logprobs=True,
             skip_special_tokens=False,
+            # For some families the router would take the whole answer for reasoning.
+            separate_reasoning=False,
         )
 
     def ask_through(self, router, name=None, tolerance=TOLERANCE):
@@ -122,9 +124,12 @@ class Chat:
             pytest.fail(f"{error.code}: {error.read().decode()}")
         (choice,) = reply["choices"]
         assert reply["usage"]["prompt_tokens"] == len(self.ids)
-        assert choice["message"]["content"] == self.processor.decode(self.tokens)
+        # The router holds back a last token that is only part of a character.
+        is_partial = self.processor.decode(self.tokens).endswith("\N{REPLACEMENT CHARACTER}")
+        shown = TOKENS - is_partial
+        assert choice["message"]["content"] == self.processor.decode(self.tokens[:shown]), choice
         logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
-        assert logprobs == pytest.approx(self.logprobs, abs=tolerance)
+        assert logprobs == pytest.approx(self.logprobs[:shown], abs=tolerance)
 
     def refusal_of(self, router, name=None):
         """The status and the body of the router's error."""

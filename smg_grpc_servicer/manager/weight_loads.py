@@ -42,7 +42,9 @@ class WeightLoads:
         # The way back: the last weights that this engine has loaded whole.
         self._files = engine.files
         # By its folder, since a name on the hub may come to stand for a later revision.
-        self._source = UpdateWeights(engine.files.folder or engine.facts.model_info["model_path"])
+        self._source = UpdateWeights(
+            engine.files.folder or engine.facts.model_info.get("model_path", "")
+        )
 
     async def survey(self, path: str) -> Files:
         return await asyncio.to_thread(survey_update, path, self._engine.files)

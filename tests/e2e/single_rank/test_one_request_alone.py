@@ -50,7 +50,9 @@ def test_an_error_that_echoes_a_lone_surrogate_reaches_its_caller(server):
     ("regex", "samples"), [(r"(\w+ ?){1,50}\.", 1), (r"(\w+ ?){1,51}\.", 3)], ids=["one", "three"]
 )
 def test_a_constraint_with_slow_masks_is_given_up(server, regex, samples):
-    costly = server.stream(encode(PROMPT), 40, sampling={"regex": regex, "n": samples})
+    # Samples that score their prompt start together, so their masks are in one step.
+    scored = {"return_logprob": True, "logprob_start_len": 0}
+    costly = server.stream(encode(PROMPT), 40, sampling={"regex": regex, "n": samples}, **scored)
     next(costly)
     began = fair_time()
     assert server.generate(encode(PROMPT), 6).completion_tokens == 6

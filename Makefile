@@ -53,9 +53,9 @@ test-compat: install
 	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile -m patient tests/compat' \
 		'-m "not patient" tests/compat' -- $(ARGS)
 
-# The long matrices, which .ci/run leaves out.
+# The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts.
 test-full: install
-	$(BIN)/pytest tests/full $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/full $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -10,6 +10,8 @@ import errno
 import resource
 import socket
 
+from smg_grpc_servicer.tasks import Scope
+
 # Connections that have sent nothing yet. They have a queue of their own, so that they cannot push
 # out a client that is watching.
 _MOST_SILENT = 64
@@ -33,7 +35,9 @@ class ConnectionLimiter:
         self._talking: _Connections = {}
         listeners = _listen(host, port)
         self.port: int = listeners[0].getsockname()[1]
-        self._accepting = [asyncio.create_task(self._accept(each)) for each in listeners]
+        self._scope = Scope()
+        for listener in listeners:
+            self._scope.start(self._accept(listener))
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
@@ -43,7 +47,7 @@ class ConnectionLimiter:
                 except OSError:
                     await asyncio.sleep(_RETRY_ACCEPT_AFTER)
                     continue
-                _admit(asyncio.create_task(self._serve(client)), self._silent, _MOST_SILENT)
+                _admit(self._scope.start(self._serve(client)), self._silent, _MOST_SILENT)
                 # Lets the new task start, and the one that it pushed out close its socket.
                 await asyncio.sleep(0)
 

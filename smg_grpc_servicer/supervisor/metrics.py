@@ -132,7 +132,7 @@ def _workers(status: ServerStatus, pool: WorkerPool) -> Iterator[Metric]:
     for name, field, meaning in (
         ("start_time_seconds", "start_time_seconds", "Unix time at which a warm-up began."),
         ("duration_seconds", "duration_seconds", "How long a warm-up ran, or has run so far."),
-        ("queue_wait_seconds", "queue_wait_seconds", "How long a warm-up waited for its turn."),
+        ("queue_wait_seconds", "queue_wait_seconds", "How long a warm-up waited for the lock."),
         ("steps_done", "steps_done", "Warm-up steps that have finished."),
         ("steps_planned", "steps_total", "Warm-up steps in a worker's plan."),
     ):

@@ -2,9 +2,9 @@
 
 A row of logits can hold NaN, or have no token left once the constraint and the minimum length
 have masked it. Sampling from it kills the scheduler, and a greedy choice gives token 0. So the
-row is made harmless, and a verdict for each row travels beside the sampled tokens, without making
+row is made harmless, and each row's flaw travels beside the sampled tokens, without making
 the host wait for the device. When the step's result is processed, every rank reads the same
-verdicts and ends the same requests, so their batches stay equal.
+flaws and ends the same requests, so their batches stay equal.
 """
 
 import enum
@@ -17,18 +17,18 @@ from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.sglang.versions import is_middle_chunk
 
-# The name under which verdicts travel: on SGLang's objects, and between pipeline stages.
-_VERDICTS = "smg_verdicts"
+# The name under which flaws travel: on SGLang's objects, and between pipeline stages.
+_FLAWS = "smg_flaws"
 
 
-class _Verdict(enum.IntEnum):
+class _Flaw(enum.IntEnum):
     FINE = 0
     NO_TOKEN_LEFT = 1
     NOT_FINITE = 2
     MASK_TOO_SLOW = 3
 
 
-class _Verdicts:
+class _Flaws:
     def __init__(self, on_device: Any) -> None:
         import torch
 
@@ -39,8 +39,8 @@ class _Verdicts:
 
     def read(self) -> list[int]:
         self._copied.synchronize()
-        verdicts: list[int] = self._on_host.tolist()
-        return verdicts
+        flaws: list[int] = self._on_host.tolist()
+        return flaws
 
 
 def guard_sampling(sgl: Sglang, args: Any) -> None:
@@ -52,8 +52,8 @@ def guard_sampling(sgl: Sglang, args: Any) -> None:
 
     @wrap(sgl.Scheduler, "process_batch_result")
     def fail_first(process: Any, scheduler: Any, batch: Any, result: Any) -> Any:
-        if verdicts := _verdicts_of(result):
-            failures.apply(batch, verdicts.read())
+        if flaws := _flaws_of(result):
+            failures.apply(batch, flaws.read())
         return process(scheduler, batch, result)
 
 
@@ -66,17 +66,17 @@ def _judge_rows(sgl: Sglang) -> None:
     ) -> Any:
         logits = logits_output.next_token_logits
         if len(logits) and not (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
-            verdicts = _verdicts_on(logits)
+            flaws = _flaws_on(logits)
             if sampling_info.grammars:
-                _add_slow_masks(verdicts, sampling_info.grammars, sampler)
+                _add_slow_masks(flaws, sampling_info.grammars, sampler)
             # A CPU can look first, and spare a second pass. A GPU's host would have to wait.
-            if not logits.is_cpu or verdicts.any():
-                logits.masked_fill_(verdicts.bool().unsqueeze(-1), 0)
-            setattr(logits_output, _VERDICTS, _Verdicts(verdicts))
+            if not logits.is_cpu or flaws.any():
+                logits.masked_fill_(flaws.bool().unsqueeze(-1), 0)
+            setattr(logits_output, _FLAWS, _Flaws(flaws))
         return sample(sampler, logits_output, sampling_info, *args, **kwargs)
 
 
-def _verdicts_on(logits: Any) -> Any:
+def _flaws_on(logits: Any) -> Any:
     import torch
 
     # NaN wins a maximum, so one pass over the logits finds both kinds of row.
@@ -85,22 +85,22 @@ def _verdicts_on(logits: Any) -> Any:
         best = torch.from_numpy(logits.float().numpy().max(axis=-1))
     else:
         best = logits.amax(dim=-1)
-    not_finite, no_token_left = _Verdict.NOT_FINITE.value, _Verdict.NO_TOKEN_LEFT.value
+    not_finite, no_token_left = _Flaw.NOT_FINITE.value, _Flaw.NO_TOKEN_LEFT.value
     marked = best.nan_to_num(nan=not_finite, posinf=not_finite, neginf=no_token_left)
     # Finite rows cancel. On a GPU this launches half the kernels that `isfinite` and masks would.
     return (marked - best.nan_to_num(nan=0, posinf=0, neginf=0)).int()
 
 
-def _add_slow_masks(verdicts: Any, grammars: list[Any], sampler: Any) -> None:
+def _add_slow_masks(flaws: Any, grammars: list[Any], sampler: Any) -> None:
     from torch import distributed
 
     for row, grammar in enumerate(grammars):
         if slow_masks.is_given_up(grammar):
-            verdicts[row : row + 1].fill_(_Verdict.MASK_TOO_SLOW.value)
+            flaws[row : row + 1].fill_(_Flaw.MASK_TOO_SLOW.value)
     # Each rank has timed its own masks.
     for group in (sampler.tp_sync_group, getattr(sampler, "cp_sync_group", None)):
         if group is not None and distributed.get_world_size(group) > 1:
-            distributed.all_reduce(verdicts, distributed.ReduceOp.MAX, group)
+            distributed.all_reduce(flaws, distributed.ReduceOp.MAX, group)
 
 
 def _relay_between_stages(sgl: Sglang) -> None:
@@ -109,21 +109,21 @@ def _relay_between_stages(sgl: Sglang) -> None:
     @wrap(sgl.Scheduler, "_pp_prepare_tensor_dict")
     def send(prepare: Any, scheduler: Any, result: Any, batch: Any) -> Any:
         tensors = prepare(scheduler, result, batch)
-        if verdicts := _verdicts_of(result):
-            tensors[_VERDICTS] = verdicts.on_device
+        if flaws := _flaws_of(result):
+            tensors[_FLAWS] = flaws.on_device
         return tensors
 
     @wrap(sgl.Scheduler, "_pp_prep_batch_result")
     def receive(prepare: Any, scheduler: Any, batch: Any, metadata: Any, outputs: Any) -> Any:
         result = prepare(scheduler, batch, metadata, outputs)
-        if _VERDICTS in outputs.tensors:
-            setattr(result, _VERDICTS, _Verdicts(outputs.tensors[_VERDICTS]))
+        if _FLAWS in outputs.tensors:
+            setattr(result, _FLAWS, _Flaws(outputs.tensors[_FLAWS]))
         return result
 
 
-def _verdicts_of(result: Any) -> _Verdicts | None:
-    on_logits = getattr(getattr(result, "logits_output", None), _VERDICTS, None)
-    return on_logits or getattr(result, _VERDICTS, None)
+def _flaws_of(result: Any) -> _Flaws | None:
+    on_logits = getattr(getattr(result, "logits_output", None), _FLAWS, None)
+    return on_logits or getattr(result, _FLAWS, None)
 
 
 class _Failures:
@@ -136,21 +136,21 @@ class _Failures:
         # holds. That can be a client's NaN, which later clients have shown not to be the model's.
         self._client_had_nan = self._cache_holds_nan = False
 
-    def apply(self, batch: Any, verdicts: list[int]) -> None:
+    def apply(self, batch: Any, flaws: list[int]) -> None:
         reqs = batch.reqs
         if self._client_had_nan and any(
-            not verdict and not _is_ours(req) for req, verdict in zip(reqs, verdicts, strict=False)
+            not flaw and not _is_ours(req) for req, flaw in zip(reqs, flaws, strict=False)
         ):
             self._client_had_nan, self._cache_holds_nan = False, True
-        for req, verdict in zip(reqs, verdicts, strict=False) if any(verdicts) else ():
+        for req, flaw in zip(reqs, flaws, strict=False) if any(flaws) else ():
             is_sampled = not req.finished() and not is_middle_chunk(batch, req)
-            if verdict and is_sampled and (reason := self._reason(req, verdict)):
+            if flaw and is_sampled and (reason := self._reason(req, flaw)):
                 _finish_with(req, reason)
 
-    def _reason(self, req: Any, verdict: int) -> Any:
-        if verdict == _Verdict.MASK_TOO_SLOW:
+    def _reason(self, req: Any, flaw: int) -> Any:
+        if flaw == _Flaw.MASK_TOO_SLOW:
             return self._abort(slow_masks.TOO_SLOW, 400, "constraint")
-        if verdict == _Verdict.NO_TOKEN_LEFT and req.grammar is not None:
+        if flaw == _Flaw.NO_TOKEN_LEFT and req.grammar is not None:
             message = "no token satisfies both the constraint and min_new_tokens, if that is set"
             return self._abort(message, 400, "constraint")
         is_excused = self._forgives_nan or (self._cache_holds_nan and _is_ours(req))

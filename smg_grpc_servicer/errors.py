@@ -29,6 +29,13 @@ class FatalError(Exception):
 
     # What stands before it on that line.
     context = ""
+    exit_code = 1
+
+
+class UnsoundEngineError(FatalError):
+    """The engine keeps failing, and no request is to blame. So the machine may be."""
+
+    exit_code = 3
 
 
 class RequestError(Exception):

@@ -96,9 +96,14 @@ OWN_FLAGS = (
     Flag("workers", _count, "processes behind the serving port", ("--tokenizer-worker-num",)),
     Flag("stall_timeout", _timeout, "seconds without progress until readiness fails"),
     Flag("hang_timeout", _timeout, "seconds without progress until liveness fails"),
-    Flag("control_timeout", _timeout, "the most seconds for which a control call may block a rank"),
+    Flag(
+        "control_timeout",
+        _timeout,
+        "the most seconds for which a control call may block a rank "
+        "(default: twice the load, and at least 600)",
+    ),
     Flag("open_admin", _on_or_off, "on lets admin calls in without an --admin-api-key"),
-    Flag("max_paused_requests", _from_zero, "samples that may wait out a pause or an update"),
+    Flag("max_paused_requests", _from_zero, "new samples that may wait, as in a pause"),
     Flag("drain_delay", _delay, "seconds to go on accepting requests after SIGTERM or a cordon"),
     Flag("drain_timeout", _delay, "seconds that streams then get to finish"),
     Flag(
@@ -106,15 +111,28 @@ OWN_FLAGS = (
         _from_zero,
         "restarts in place allowed in an hour; 0 turns them off (default: 3 on one node)",
     ),
-    Flag("resume_timeout", _timeout, "seconds for which a request waits for a restart"),
+    Flag(
+        "resume_timeout",
+        _timeout,
+        "seconds for which a request waits for a restart (default: twice the --restart-timeout)",
+    ),
     Flag(
         "restart_timeout",
         _timeout,
         "seconds until a restart fails (default: twice the first start, and at least 120)",
     ),
+    Flag(
+        "queue_while_recovering", _on_or_off, "on stays ready in a restart, and lets requests wait"
+    ),
+    Flag("node_name", _text, "for the alert on bad hardware (default: the host's name)"),
     Flag("release_on_stall", _on_or_off, "on gives up, at a stall, requests that sent nothing"),
     Flag("standby", _on_or_off, "off saves the memory of the processes that wait for a restart"),
-    Flag("warmup_timeout", _timeout, "seconds until a worker's warm-up fails"),
+    Flag(
+        "warmup_timeout",
+        _timeout,
+        "seconds until a worker's warm-up fails "
+        "(default: twice the load, and at least 600, or 1800 in a pair)",
+    ),
     Flag("warmup_budget", _delay, "seconds after which no further engine shape is warmed"),
     Flag("warmup_image", _on_or_off, "off leaves the image out of the warm-up"),
     Flag(
@@ -145,6 +163,11 @@ SHARED_FLAGS = (
     Flag("log_requests_format", _choice("text", "json"), "text or json"),
     Flag("enable_metrics", None, "add SGLang's own series to /metrics"),
     Flag("skip_server_warmup", None, "turn ready without a warm-up"),
+    Flag(
+        "weight_cache_mode",
+        _choice("off", "daemon", "client"),
+        "daemon keeps the weights on the GPUs through restarts; client uses a daemon of yours",
+    ),
     Flag("api_key", _key, "bearer token for every RPC but health", secret=True),
     Flag("admin_api_key", _key, "bearer token for admin and control calls", secret=True),
     Flag("ssl_certfile", _text, "certificate chain of the serving port"),
@@ -155,4 +178,8 @@ SHARED_FLAGS = (
 )
 
 PARSED_ARGS_FLAG = Flag("engine_args_fd", _count, "")
-HIDDEN_FLAGS = (PARSED_ARGS_FLAG, Flag("engine", _text, ""))
+HIDDEN_FLAGS = (
+    PARSED_ARGS_FLAG,
+    Flag("engine", _text, ""),
+    Flag("least_restart_timeout", _timeout, ""),
+)

@@ -21,20 +21,26 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
 
     stall_timeout: float = 10.0
     hang_timeout: float = 180.0
-    control_timeout: float = 600.0
+    # These four are None unless given. Read them through `health.time_limits`.
+    control_timeout: float | None = None
+    resume_timeout: float | None = None
+    restart_timeout: float | None = None
+    warmup_timeout: float | None = None
+    # The least that a restart is given by default. Tests scale it down.
+    least_restart_timeout: float = 120.0
     drain_delay: float = 0.0
     drain_timeout: float = 60.0
 
     # None allows the usual number wherever restarts work. Read it through `restarts_allowed`.
     engine_restarts: int | None = None
-    resume_timeout: float = 120.0
-    # None derives it from how long the first start took.
-    restart_timeout: float | None = None
+    queue_while_recovering: str = "off"
     release_on_stall: str = "off"
     standby: str = "on"
+    weight_cache_mode: str = "off"
+    # None stands for the host's name.
+    node_name: str | None = None
 
     skip_server_warmup: bool = False
-    warmup_timeout: float = 600.0
     warmup_budget: float = 60.0
     warmup_image: str = "on"
     warmup_features: str = "auto"
@@ -72,6 +78,10 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def is_follower(self) -> bool:
         return self.node_rank > 0
+
+    @property
+    def queues_while_recovering(self) -> bool:
+        return self.queue_while_recovering == "on"
 
     def restarts_allowed(self, nodes: int) -> int:
         """In an hour."""

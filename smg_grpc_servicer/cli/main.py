@@ -38,7 +38,8 @@ def main() -> None:
     try:
         sys.exit(command.run(own_parser, sys.argv[2:]))
     except FatalError as error:
-        sys.exit(f"{error.context}error: {error}")
+        print(f"{error.context}error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -149,6 +149,8 @@ def _check_together(settings: Settings) -> None:
         )
     if settings.engine_restarts and settings.is_follower:
         raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
+    if settings.queues_while_recovering and not settings.restarts_allowed(nodes=1):
+        raise FatalError("--queue-while-recovering on needs --engine-restarts above 0")
     wants_tls = settings.ssl_certfile or settings.ssl_keyfile or settings.ssl_ca_certs
     if (wants_tls or settings.enable_ssl_refresh) and not (
         settings.ssl_certfile and settings.ssl_keyfile

@@ -25,8 +25,9 @@ from smg_grpc_servicer.proto.status_pb2 import (
     WatchStatusRequest,
 )
 from smg_grpc_servicer.proto.status_pb2_grpc import StatusStub
+from smg_grpc_servicer.recovery.wording import describe_step
 
-_ROLES = ("supervisor", "manager", "worker", "controller", "scheduler", "standby")
+_ROLES = ("supervisor", "manager", "worker", "controller", "scheduler", "standby", "weight-cache")
 _COLOURS = {
     **dict.fromkeys(("serving", "SERVING", "idle", "busy", "done"), "green"),
     **dict.fromkeys(("failed", "NOT_SERVING", "stalled", "hung", "dead"), "red"),
@@ -131,7 +132,12 @@ def render(status: ServerStatus, events: Sequence[Event]) -> Group:
         _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
     )
     history = [_table("Began,Lasted,Event", map(_event_row, events))] if events else []
-    notes = (_requests(status), *_warmup_steps(status), *_recovery(status.recovery))
+    notes = (
+        _requests(status),
+        *_warmup_steps(status),
+        _timeouts(status),
+        *_recovery(status.recovery),
+    )
     return Group(heading, *(table for table in tables if table.row_count), *notes, *history)
 
 
@@ -144,6 +150,14 @@ def _requests(status: ServerStatus) -> Text:
     if status.weights_id:
         line += f". Weights id: {status.weights_id}"
     return Text(line)
+
+
+def _timeouts(status: ServerStatus) -> Text:
+    limits = status.timeouts
+    return Text(
+        f"Timeouts: restart {limits.restart_seconds:.0f} s, resume {limits.resume_seconds:.0f} s, "
+        f"warm-up {limits.warmup_seconds:.0f} s, control {limits.control_seconds:.0f} s"
+    )
 
 
 def _event_row(event: Event) -> tuple[object, ...]:
@@ -162,6 +176,8 @@ def _recovery(recovery: RecoveryStatus) -> list[Text]:
         f"Engine restarts: {recovery.restarts}, with {recovery.restarts_left} of "
         f"{recovery.restarts_allowed} left this hour. Standby: {recovery.standby}. Requests held: "
         f"{recovery.requests_held}, quarantined: {recovery.requests_quarantined}",
+        recovery.step
+        and f"Restart, {recovery.step_seconds:.0f} s into its step: {describe_step(recovery)}",
         recovery.last_cause and f"Last restart: {recovery.last_cause}",
     ]
     return [Text(line) for line in lines if line]

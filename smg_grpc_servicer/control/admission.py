@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from smg_grpc_servicer.control import steps
 from smg_grpc_servicer.control.wanted import Actual, Wanted
 from smg_grpc_servicer.errors import RequestError, invalid
+from smg_grpc_servicer.health.engine_run import EngineRun
 from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.health.verdicts import restarting
@@ -41,18 +42,20 @@ def admission(
     reasons = (
         *(verdict.reason for verdict in failing if not verdict.serving),
         "the server is draining" if has_drained else "",
-        restarting(run.outage.cause) if run.outage else "",
+        restarting(run.outage.cause) if run.outage and not settings.queues_while_recovering else "",
         trouble.description if trouble and release_at(trouble.state, on_stall=on_stall) else "",
-        gate.obstacle,
+        gate.obstacle if run.is_warm else "",
         wanted.cordon if now >= wanted.cordoned_at + settings.drain_delay else "",
     )
     return Admission(next(filter(None, reasons), ""), gate)
 
 
-def set_aside(wanted: Wanted, actual: Actual | None) -> list[str]:
+def set_aside(run: EngineRun, wanted: Wanted, actual: Actual | None) -> list[str]:
     """Why a live server is unready, though its ranks may be well."""
     pause = wanted.pause and f"generation is paused ({wanted.pause})"
-    reasons = (steps.obstacle(wanted, actual) if actual else "", wanted.cordon, pause)
+    # Until then, the wanted weights may be on their way.
+    obstacle = steps.obstacle(wanted, actual) if actual and run.is_warm else ""
+    reasons = (obstacle, wanted.cordon, pause)
     return [each for each in reasons if each]
 
 
@@ -67,6 +70,8 @@ def at_the_gate(gate: Gate, attempt: Work) -> Literal["runs", "waits"] | Request
         return invalid("lora_id names no loaded adapter")
     if attempt.made_by not in (None, gate.number_for(attempt.lora_id)):
         return RequestError("UNAVAILABLE", "the engine restarted with other weights")
+    if attempt.is_replay and gate.passes_warmups:
+        return "runs"
     return (
         "waits" if gate.stops == "all" or (gate.stops == "new" and not attempt.is_retry) else "runs"
     )

@@ -42,7 +42,7 @@ def gate_for(run: EngineRun, wanted: Wanted, actual: Actual) -> Gate:
     is_stepping = _SCHEDULERS in actual.busy or _for_the_schedulers(run, wanted, actual)
     gate = Gate(
         stops="new" if _updates(wanted) else "none",
-        passes_warmups=not run.is_warm,
+        passes_warmups=not run.is_past_trials,
         obstacle=obstacle(wanted, actual),
         weights=wanted.weights.number,
         adapters={
@@ -72,14 +72,22 @@ def is_settled(run: EngineRun, wanted: Wanted, actual: Actual) -> bool:
 
 
 def due_event(
-    run: EngineRun, wanted: Wanted, actual: Actual, *, are_warm: bool, have_resumed: bool
+    run: EngineRun,
+    wanted: Wanted,
+    actual: Actual,
+    *,
+    are_warm: bool,
+    have_tried: bool,
+    have_resumed: bool,
 ) -> Event | None:
-    """What takes the run on, once no further step can begin. The last two are of the workers."""
+    """What takes the run on, once no further step can begin. The last three are of the workers."""
     if run.state == "restoring" and actual.gate and not actual.busy:
         return "restored"
     if run.state == "warming" and are_warm:
         return "warmed"
-    if run.state == "trials" and have_resumed and is_settled(run, wanted, actual):
+    if run.state == "trials" and have_tried:
+        return "tried"
+    if run.state == "resuming" and have_resumed and is_settled(run, wanted, actual):
         return "resumed"
     return None
 
@@ -166,7 +174,7 @@ def _due(run: EngineRun, wanted: Wanted, actual: Actual) -> Iterator[Job]:
     for each in wanted.adapters.values() if run.is_warm or not leaving else ():
         if each.adapter.lora_name not in actual.adapters:
             yield calls.LoadAdapter(**asdict(each.adapter)), None
-    for order in wanted.orders if run.is_warm else ():
+    for order in wanted.orders if run.is_past_trials else ():
         load = order.operation
         if isinstance(load, calls.LoadAdapter) and load.lora_name not in actual.adapters:
             yield load, order
@@ -182,7 +190,7 @@ def _for_the_schedulers(run: EngineRun, wanted: Wanted, actual: Actual) -> Job |
         # Whatever waits at the gate is checked against the weights' number as it starts.
         again = replace(update, flush_cache=True)
         return LoadWeights(again, weights.files, is_restore=True, may_mix=True), None
-    if not run.is_warm:
+    if not run.is_past_trials:
         return None
     if actual.pause != wanted.pause:
         return calls.Pause(wanted.pause) if wanted.pause else wanted.continuing, None

@@ -3,7 +3,8 @@
     loading    the schedulers start, and load the model that the command line names
     restoring  the engine gets what operators have asked for since: weights, adapters, a log level
     warming    the workers warm it up
-    trials     suspects of the last failure run alone, and then all held requests are sent again
+    trials     the suspects of the last failure run alone, for a few steps each
+    resuming   a pause is applied, if one is wanted, and the held requests are sent again
     serving    it takes new requests
     ending     it has failed, or an operator has asked for another; its processes are being killed
     ended      they are gone, with their memory and their ports
@@ -14,15 +15,20 @@ An event that a state does not list is late, and changes nothing.
 from dataclasses import dataclass, field
 from typing import Literal
 
-State = Literal["loading", "restoring", "warming", "trials", "serving", "ending", "ended"]
-Event = Literal["loaded", "restored", "warmed", "resumed", "failed", "gone"]
+State = Literal[
+    "loading", "restoring", "warming", "trials", "resuming", "serving", "ending", "ended"
+]
+Event = Literal["loaded", "restored", "warmed", "tried", "resumed", "failed", "gone"]
 Kind = Literal["crash", "hang", "operator"]
+# `killed` is by a signal from outside. `explained` leaves no request under suspicion.
+How = Literal["crashed", "killed", "explained"]
 
 TRANSITIONS: dict[State, dict[Event, State]] = {
     "loading": {"loaded": "restoring", "failed": "ending"},
     "restoring": {"restored": "warming", "failed": "ending"},
     "warming": {"warmed": "trials", "failed": "ending"},
-    "trials": {"resumed": "serving", "failed": "ending"},
+    "trials": {"tried": "resuming", "failed": "ending"},
+    "resuming": {"resumed": "serving", "failed": "ending"},
     "serving": {"failed": "ending"},
     "ending": {"gone": "ended"},
     "ended": {},
@@ -37,16 +43,18 @@ class Incident:
     cause: str
     # By a signal from outside: killed, or stopped.
     was_signalled: bool = False
-    # In the words of the process that failed.
-    is_explained: bool = False
+    # The cause is in the words of the process that failed, or none could be better.
+    has_own_words: bool = False
     # The engine was busy with an admin call, which is then the likely cause.
     met_an_admin_call: bool = False
+    # A page of a mapped file found no room.
+    met_a_full_folder: bool = False
     at: float = 0.0
 
     @property
-    def how(self) -> Literal["crashed", "killed", "asked"]:
-        if self.kind == "operator":
-            return "asked"
+    def how(self) -> How:
+        if self.kind == "operator" or self.met_a_full_folder:
+            return "explained"
         return "killed" if self.was_signalled else "crashed"
 
     @property
@@ -73,11 +81,16 @@ class EngineRun:
 
     @property
     def is_loaded(self) -> bool:
-        return self.state in ("restoring", "warming", "trials", "serving")
+        return self.state in ("restoring", "warming") or self.is_warm
 
     @property
     def is_warm(self) -> bool:
-        return self.state in ("trials", "serving")
+        return self.state == "trials" or self.is_past_trials
+
+    @property
+    def is_past_trials(self) -> bool:
+        """Until then nothing runs beside a suspect: no other request, and no operator's order."""
+        return self.state in ("resuming", "serving")
 
     @property
     def is_over(self) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from smg_grpc_servicer.health.engine_run import EngineRun, Event, Incident
+from smg_grpc_servicer.health.engine_run import EngineRun, Event, Incident, State
 
 Phase = Literal["loading", "warming", "serving", "recovering", "draining", "failed"]
 
@@ -12,13 +12,22 @@ class Lifecycle:
         self.phase: Phase = "loading"
         self.since = now
         self.run = EngineRun(0)
+        # When the run entered its state. For how long runs were in each, on their way to serving.
+        self.step_since = now
+        self.first_steps: dict[State, float] = {}
+        self.last_steps: dict[State, float] = {}
         self.has_served = False
         # The first cause. It is kept when a draining server fails, whose phase stays.
         self.failure = ""
 
     def on(self, event: Event, now: float) -> bool:
         """Passes it to the run, and says whether it was in time."""
-        is_in_time = self.run.on(event)
+        step = self.run.state
+        if is_in_time := self.run.on(event):
+            if event not in ("failed", "gone"):
+                self.last_steps[step] = now - self.step_since
+                self.first_steps.setdefault(step, now - self.step_since)
+            self.step_since = now
         if self.run.state == "serving":
             self._enter("serving", now)
             self.has_served |= self.phase == "serving"

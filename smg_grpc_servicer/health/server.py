@@ -39,6 +39,7 @@ class ServerWatch:
         # The gaps in our own running since the request manager's last report, and their end.
         self._missed, self._resumed_at = 0.0, now
         self._workerless_since: float | None = None
+        self._can_queue = False
 
     def tick(self, reported_at: float, now: float) -> None:
         if reported_at >= self._resumed_at:
@@ -48,7 +49,10 @@ class ServerWatch:
             if self._workerless_since is not None:
                 self._workerless_since = min(now, self._workerless_since + gap)
 
-    def saw_workers(self, lifecycle: Lifecycle, now: float, *, can_serve: bool) -> None:
+    def saw_workers(
+        self, lifecycle: Lifecycle, now: float, *, can_serve: bool, can_queue: bool
+    ) -> None:
+        self._can_queue = can_queue
         if can_serve or lifecycle.phase != "serving":
             self._workerless_since = None
         elif self._workerless_since is None:
@@ -69,7 +73,8 @@ class ServerWatch:
         silence = as_of - reported_at
         if lifecycle.run.is_warm and (state := overdue_state(silence, self._timeouts)):
             of_engine.insert(0, Trouble(state, _manager_is_silent(silence)))
-        services = judge_services(lifecycle, of_engine + self._worker_troubles(now), set_aside)
+        troubles = of_engine + self._worker_troubles(now)
+        services = judge_services(lifecycle, troubles, set_aside, queues=self._can_queue)
         worst = max(of_engine, key=lambda trouble: trouble.state != "stalled", default=None)
         return Judgement(ranks, services, worst)
 

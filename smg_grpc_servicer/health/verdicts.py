@@ -134,18 +134,23 @@ def restarting(cause: str) -> str:
 
 
 def judge_services(
-    lifecycle: Lifecycle, troubles: list[Trouble], set_aside: list[str]
+    lifecycle: Lifecycle, troubles: list[Trouble], set_aside: list[str], *, queues: bool
 ) -> dict[str, Verdict]:
-    """`set_aside` are the reasons for which an operator's calls keep the server unready."""
+    """`set_aside` are the reasons for which an operator's calls keep the server unready.
+
+    With `queues`, new requests can wait for a restart, which then leaves the server ready.
+    """
     phase_reason = lifecycle.failure or _PHASE_REASONS[lifecycle.phase]
     if lifecycle.phase == "recovering" and (outage := lifecycle.run.outage):
         phase_reason = restarting(outage.cause)
     started = lifecycle.has_served
     verdicts = {"startup": Verdict(started, "warm-up has finished" if started else phase_reason)}
     for service, rule in _RULES.items():
-        causes = [trouble.description for trouble in troubles if trouble.state in rule.fails_on]
+        is_waived = queues and lifecycle.phase == "recovering" and rule is _READINESS
+        fails_on = () if is_waived else rule.fails_on
+        causes = [trouble.description for trouble in troubles if trouble.state in fails_on]
         causes += set_aside if rule.heeds_operator else ()
-        if lifecycle.failure or lifecycle.phase not in rule.passes_in:
+        if lifecycle.failure or not (is_waived or lifecycle.phase in rule.passes_in):
             verdicts[service] = Verdict(False, phase_reason)
         else:
             verdicts[service] = Verdict(not causes, "; ".join(causes) or phase_reason)

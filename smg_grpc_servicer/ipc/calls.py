@@ -48,7 +48,7 @@ class Gate(msgspec.Struct, frozen=True, tag=True):
 
     # Who waits. Under "new", a request that an earlier engine has had still starts.
     stops: Literal["none", "new", "all"] = "all"
-    # An engine is warmed before it is paused again.
+    # An engine is warmed, and tries its suspects, before it is paused again.
     passes_warmups: bool = True
     # Why no client's request can run on these weights.
     obstacle: str = ""
@@ -274,7 +274,7 @@ class KvSnapshotPart(msgspec.Struct, array_like=True):
 class KvBatch(msgspec.Struct, array_like=True):
     dp_rank: int
     sequence: int
-    # As SGLang published it.
+    # As SGLang published it. In a snapshot, a serialized KvEventBatch.
     payload: bytes
     snapshot: KvSnapshotPart | None = None
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from smg_grpc_servicer.ipc.work import Tensor
+from smg_grpc_servicer.ipc.work import Generate, Tensor
 
 
 class SampleImage(msgspec.Struct):
@@ -89,6 +89,8 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     # The most tokens that a scheduler gathers before it sends them, with and without streaming.
     stream_interval: int = 1
     unstreamed_interval: int = 50
+    # Empty, or the algorithm of speculative decoding.
+    speculation: str = ""
     # The most requests that can be sent at once without a refusal.
     max_batch: int | None = None
     type_vocab_size: int = 0
@@ -123,3 +125,10 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     model_info: dict[str, Any] = {}
     # For GetServerInfo; already free of secrets.
     server_args: dict[str, Any] = {}
+
+    def sending_interval(self, work: Generate) -> int:
+        """How many tokens a scheduler gathers. A worker gathers the rest of a longer interval."""
+        if not work.stream:
+            return self.unstreamed_interval
+        asked: int = work.sampling.get("stream_interval", self.stream_interval)
+        return min(asked, self.unstreamed_interval)

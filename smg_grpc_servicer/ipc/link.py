@@ -8,7 +8,9 @@ import asyncio
 import contextlib
 import functools
 import os
+import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
@@ -22,6 +24,7 @@ _encode = msgspec.msgpack.Encoder().encode
 # uvloop closes a listener that nothing refers to, at the next garbage collection.
 _listeners = Scope()
 _LOOK_FOR_THE_PATH_EVERY = 1.0
+_BACK_WITHIN = 10 * _LOOK_FOR_THE_PATH_EVERY
 
 
 def frame(message: msgspec.Struct) -> bytes:
@@ -94,6 +97,22 @@ class Link(asyncio.Protocol):
             self._on_message(self, self._decode(received[body:end]))
             start = end
         del received[:start]
+
+
+def connect_blocking(path: str) -> socket.socket:
+    """Waits for a socket that a cleaner of old files has removed, and that is about to be back."""
+    deadline = time.monotonic() + _BACK_WITHIN
+    while True:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(path)
+        except OSError as error:
+            connection.close()
+            if not isinstance(error, FileNotFoundError) or time.monotonic() > deadline:
+                raise
+            time.sleep(_LOOK_FOR_THE_PATH_EVERY / 10)
+        else:
+            return connection
 
 
 async def connect(path: str, link: Link) -> Link:

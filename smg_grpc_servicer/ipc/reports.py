@@ -4,7 +4,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from smg_grpc_servicer.health.engine_run import How
 from smg_grpc_servicer.health.evidence import Load, RankEvidence
+from smg_grpc_servicer.health.time_limits import TimeLimits
+from smg_grpc_servicer.ipc.batch_record import InHand
 from smg_grpc_servicer.ipc.calls import Adapter, SetLogLevel
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.files import Files
@@ -43,6 +46,23 @@ class EngineProcess(FromEngine):
     dp_rank: int | None = None
 
 
+class KeepsRecord(FromEngine):
+    """Where to open a process's BatchRecord."""
+
+    path: str
+    dp_rank: int | None
+
+
+class TookOver(FromEngine):
+    """All of the engine's waiting processes have heard of the handover."""
+
+
+class WeightsCached(FromEngine):
+    """The weight cache daemon has loaded these."""
+
+    files: Files
+
+
 class ReadingFiles(FromEngine):
     """The load begins. Hashing beside it finds the files in the page cache."""
 
@@ -63,6 +83,8 @@ class EngineReport(FromEngine):
     dropped_log_lines: int
     # Samples that the schedulers have.
     begun: int
+    # Those of them that wait here, for the prefill of their request's first sample.
+    behind_siblings: int
     # The names of adapters that the gate no longer admits, and that requests still use.
     adapters_in_use: list[str]
 
@@ -80,13 +102,18 @@ class ControlEnded(FromEngine):
 
 
 class AwaitingHandover(msgspec.Struct, tag=True):
-    """A request manager has imported all it needs. The answer comes once no other engine exists."""
+    """A request manager has imported all it needs. The answer comes once no other engine exists.
 
-    run: int
+    Until then it is repeated, to show that the sender and its spares still run.
+    """
+
+    pid: int
 
 
 class Handover(msgspec.Struct, tag=True):
     is_restart: bool
+    # What the weight cache daemon holds, whatever is on the disk by now.
+    cached: Files | None
 
 
 class EngineRestored(msgspec.Struct, tag=True):
@@ -94,19 +121,38 @@ class EngineRestored(msgspec.Struct, tag=True):
 
     run: int
     facts: EngineFacts
+    warmup_timeout: float
 
 
 class EngineLost(msgspec.Struct, tag=True):
+    run: int
     cause: str
-    # The scheduler ids of what was in hand at the end.
-    batch: list[str]
-    # `killed` is by a signal from outside, and `asked` by an operator.
-    how: Literal["crashed", "killed", "asked"]
+    # By scheduler id, what was in hand at the end.
+    batch: dict[str, InHand]
+    how: How
+    # The earlier runs whose ends have been laid to a request.
+    explained_runs: list[int]
 
 
-class Blame(msgspec.Struct, tag=True):
+class Conviction(msgspec.Struct, tag=True):
     caller_id: str
     fingerprint: bytes
+    # The runs whose ends led to it.
+    runs: list[int]
+
+
+class KilledOnTrial(msgspec.Struct, tag=True):
+    """A suspect was alone at a kill. One more convicts it."""
+
+
+class BlankFailed(msgspec.Struct, tag=True):
+    """The engine has failed on a request of our own."""
+
+    samples: int
+    tokens: int
+
+
+Finding = Conviction | KilledOnTrial | BlankFailed
 
 
 class AbortInWorkers(msgspec.Struct, tag=True):
@@ -150,6 +196,11 @@ class WorkerReport(msgspec.Struct, tag=True):
     # Requests that wait for a restart, and how many of them are yet to be run apart.
     held: int = 0
     untried: int = 0
+    # New requests that wait for a restart, and their samples.
+    queued: int = 0
+    queued_samples: int = 0
+    # The last run whose loss it has judged. Any finding has come before this.
+    lost_run: int | None = None
     # Samples that need more from an engine, and when the oldest request came.
     unfinished: int = 0
     oldest_at: float | None = None
@@ -181,6 +232,9 @@ class Bulletin(msgspec.Struct, tag=True):
     # As in a WorkerReport, over all workers.
     prefill_pending_tokens: int = 0
     has_streams: bool = False
+    limits: TimeLimits | None = None
+    # By worker, as in its report.
+    queued_samples: dict[int, int] = {}
     release: Release | None = None
     is_recovering: bool = False
     # After a restart: which worker now runs its suspects alone, or that all requests may go on.
@@ -206,9 +260,10 @@ class Stop(msgspec.Struct, tag=True):
 
 ToSupervisor: Any = (
     (EngineProcess | ReadingFiles | EngineLoaded | EngineReport | EngineFailure | ControlEnded)
-    | (Hello | WorkerReport | Blame | AbortInWorkers | WorkerFailure)
+    | (KeepsRecord | TookOver | WeightsCached)
+    | (Hello | WorkerReport | Finding | AbortInWorkers | WorkerFailure)
     | AwaitingHandover
 )
 FromSupervisor: Any = (
-    Welcome | EngineRestored | EngineLost | Bulletin | AbortInWorkers | Warmed | Stop
+    Welcome | EngineRestored | EngineLost | Bulletin | AbortInWorkers | Warmed | Stop | TimeLimits
 )

@@ -20,13 +20,14 @@ CONSTRAINT_OPTIONS = {
 PROBE_PREFIX = "HEALTH_CHECK"
 WARMUP_PREFIX = "w"
 CLIENT_PREFIX = "r"
+REPLAY_PREFIX = "t"
 # The ids of control calls start with this.
 CALL_PREFIX = "control-"
 
 
-def scheduler_id(worker_serial: int, key: int, *, is_warmup: bool = False) -> str:
+def scheduler_id(worker_serial: int, key: int, prefix: str) -> str:
     """A sample's id in the schedulers. SGLang aborts by prefix, so all have the same width."""
-    return f"{WARMUP_PREFIX if is_warmup else CLIENT_PREFIX}{worker_serial:04x}{key:012x}"
+    return f"{prefix}{worker_serial:04x}{key:012x}"
 
 
 class Tensor(msgspec.Struct):
@@ -102,10 +103,18 @@ class Work(msgspec.Struct, kw_only=True, omit_defaults=True, tag=True):
     lora_id: str | None = None
     trace_headers: dict[str, str] | None = None
     is_warmup: bool = False
+    # A suspect's last steps, run again in a trial. No client gets their tokens.
+    is_replay: bool = False
     # An earlier engine has had it.
     is_retry: bool = False
     # The number of the weights that made its tokens so far, as in a Gate.
     made_by: int | None = None
+
+    @property
+    def id_prefix(self) -> str:
+        return (
+            WARMUP_PREFIX if self.is_warmup else REPLAY_PREFIX if self.is_replay else CLIENT_PREFIX
+        )
 
 
 class Generate(Work, kw_only=True):
@@ -122,6 +131,16 @@ class Generate(Work, kw_only=True):
     bootstrap: Bootstrap | None = None
     # After a restart, each sample's tokens so far; None for one that has finished.
     progress: list[list[int] | None] | None = None
+    # Each sample ends after at most this many more.
+    further_tokens: int | None = None
+
+    def sampling_of(self, sample: int) -> dict[str, Any]:
+        if self.further_tokens is None:
+            return self.sampling
+        earlier = self.progress[sample] if self.progress else None
+        end = len(earlier or ()) + self.further_tokens
+        limits = ("max_new_tokens", "min_new_tokens")
+        return self.sampling | {name: min(self.sampling[name], end) for name in limits}
 
 
 class Embed(Work, kw_only=True):

@@ -11,8 +11,8 @@ Event = dict[str, Any]
 Index = dict[str | None, dict[int, bytes]]
 
 CLEARED: Event = {"type": "AllBlocksCleared"}
-# At one token a block, a chunk is then an eighth of the 4 MiB that the router takes.
-_TOKENS_PER_CHUNK = 16384
+# An event is translated in one go, while no token is passed on.
+_TOKENS_PER_EVENT = 512
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -53,26 +53,23 @@ class LiveBlocks:
         return {medium: blocks.copy() for medium, blocks in self._index.items()}
 
 
-def snapshot_chunks(index: Index) -> list[list[Event]]:
-    """A clear, then an event for every live block, parents before children."""
-    chunks, room = [[CLEARED]], _TOKENS_PER_CHUNK
+def snapshot_events(index: Index) -> Iterator[Event | None]:
+    """A clear, then an event for every live block, parents before children.
+
+    None stands between them wherever work was done, so that the caller can pause.
+    """
+    yield CLEARED
     stretches = (stretch for blocks in index.values() for stretch in _live_stretches(blocks))
-    for event in _parents_first(stretches):
-        room -= len(event["token_ids"])
-        if room < 0:
-            chunks.append([])
-            room = _TOKENS_PER_CHUNK - len(event["token_ids"])
-        chunks[-1].append(event)
-    return chunks
+    yield from _parents_first(stretches)
 
 
 def _live_stretches(blocks: dict[int, bytes]) -> Iterator[Event]:
-    """What is left of each stored event, in pieces that fit a chunk."""
+    """What is left of each stored event, in small pieces."""
     for packed in dict.fromkeys(blocks.values()):
         event = msgspec.msgpack.decode(packed)
         hashes, size = event["block_hashes"], event["block_size"]
         parents = [event.get("parent_block_hash"), *hashes]
-        most = max(1, _TOKENS_PER_CHUNK // size)
+        most = max(1, _TOKENS_PER_EVENT // size)
         pieces = [(blocks.get(each) == packed, at // most) for at, each in enumerate(hashes)]
         start = 0
         for (is_live, _), piece in itertools.groupby(pieces):
@@ -86,11 +83,12 @@ def _live_stretches(blocks: dict[int, bytes]) -> Iterator[Event]:
             start = end
 
 
-def _parents_first(events: Iterable[Event]) -> Iterator[Event]:
+def _parents_first(events: Iterable[Event]) -> Iterator[Event | None]:
     """A block can move to another medium, and so be stored again after its children."""
     known: set[int | None] = {None}
     waiting: dict[int | None, list[Event]] = {}
     for event in events:
+        yield None
         waiting.setdefault(event["parent_block_hash"], []).append(event)
         ready = [event["parent_block_hash"]] if event["parent_block_hash"] in known else []
         while ready:

@@ -1,4 +1,4 @@
-"""The request manager's process. Its first argument is the supervisor's pid."""
+"""The request manager's process, or the weight cache's. Argument one is the supervisor's pid."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,14 @@ import pkgutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import uvloop
 
 from smg_grpc_servicer.errors import FatalError, one_line
+from smg_grpc_servicer.health.time_limits import TimeLimits
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.link import Link, connect, listen
+from smg_grpc_servicer.ipc.link import Link, connect_blocking, listen
 from smg_grpc_servicer.ipc.reports import (
     EngineFailure,
     EngineLoaded,
@@ -30,7 +30,7 @@ from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.signals import leave_ending_to_the_supervisor
-from smg_grpc_servicer.standby.handover import is_standby, own_run
+from smg_grpc_servicer.standby.handover import WEIGHT_CACHE_ARGUMENT, is_standby, own_run
 from smg_grpc_servicer.standby.importing import (
     postpone_collections,
     resume_collections,
@@ -58,8 +58,17 @@ async def serve(instance: Instance, engine: Engine) -> None:
 
     # Output that a failed callback dropped would leave streams waiting on a healthy server.
     loop.set_exception_handler(end)
-    orders: dict[object, Callable[[], None]] = {Warmed: engine.freeze_heaps, Stop: engine.shut_down}
-    supervisor = Link(FromSupervisor, lambda link, order: orders[type(order)](), end)
+
+    def follow(link: Link, order: object) -> None:
+        match order:
+            case TimeLimits():
+                manager.set_control_timeout(order.control)
+            case Warmed():
+                engine.freeze_heaps()
+            case Stop():
+                engine.shut_down()
+
+    supervisor = Link(FromSupervisor, follow, end)
 
     def of_this_run(message: FromEngine) -> FromEngine:
         message.run = own_run()
@@ -68,7 +77,8 @@ async def serve(instance: Instance, engine: Engine) -> None:
     manager = RequestManager(
         engine, instance.settings, lambda ended: supervisor.send(of_this_run(ended))
     )
-    await connect(instance.supervisor_socket, supervisor)
+    connection = connect_blocking(instance.supervisor_socket)
+    await loop.create_unix_connection(lambda: supervisor, sock=connection)
     engine.start(manager)
     await listen(instance.manager_socket, manager.accept)
     adapters = [(each, survey(each.lora_path)) for each in engine.preloaded_adapters]
@@ -92,8 +102,12 @@ def main() -> None:
     # The first engine has given every notice and warning already.
     configure_logging("manager", "error" if is_standby() else instance.settings.log_level)
     try:
-        launch: Launcher = pkgutil.resolve_name(instance.settings.engine)
-        uvloop.run(serve(instance, launch(instance)))
+        if WEIGHT_CACHE_ARGUMENT in sys.argv[2:]:
+            module = instance.settings.engine.partition(":")[0]
+            pkgutil.resolve_name(f"{module}:cache_weights")(instance)
+        else:
+            launch: Launcher = pkgutil.resolve_name(instance.settings.engine)
+            uvloop.run(serve(instance, launch(instance)))
     except Exception as error:
         if not isinstance(error, FatalError):
             logger.exception("unexpected error")

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -24,10 +25,11 @@ class _Gathering:
 
 
 class ControlCalls:
-    def __init__(self, engine: Engine, ranks: Ranks, longest_budget: float) -> None:
+    def __init__(self, engine: Engine, ranks: Ranks) -> None:
         self._engine = engine
         self._ranks = ranks
-        self._longest_budget = longest_budget
+        # The supervisor gives it as soon as it has timed the load.
+        self.longest_budget = math.inf
         self._call_numbers = itertools.count()
         self._gatherings: dict[str | None, _Gathering] = {}
         self._one_at_a_time = asyncio.Lock()
@@ -35,7 +37,7 @@ class ControlCalls:
         self._newest_call_id = ""
 
     def budget(self, operation: Control) -> float:
-        return min(operation.budget, self._longest_budget)
+        return min(operation.budget, self.longest_budget)
 
     async def run(self, operation: Control, work: Work) -> Result:
         """As `when_free`, for a caller whose patience ends."""

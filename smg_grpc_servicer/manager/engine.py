@@ -62,5 +62,5 @@ class Engine(Protocol):
 
 
 # Blocks until the model has loaded. Raises FatalError. It calls `wait_for_handover` before it
-# takes anything that a running engine holds.
+# takes anything that a running engine holds. Its module also has `cache_weights(instance)`.
 Launcher = Callable[[Instance], Engine]

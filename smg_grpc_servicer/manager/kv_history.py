@@ -6,6 +6,7 @@ a number and nothing else, so no two ranks, and no two processes, may use the sa
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from dataclasses import dataclass, field
@@ -13,17 +14,24 @@ from dataclasses import dataclass, field
 import msgspec
 
 from smg_grpc_servicer.errors import RequestError
-from smg_grpc_servicer.ipc.calls import KvBatch, KvSnapshotPart, Result
-from smg_grpc_servicer.kv.live_blocks import CLEARED, Event, Index, LiveBlocks, snapshot_chunks
+from smg_grpc_servicer.ipc.calls import KvBatch, Result
+from smg_grpc_servicer.kv.live_blocks import CLEARED, Event, LiveBlocks
+from smg_grpc_servicer.kv.snapshot import RankState, build_snapshot
+from smg_grpc_servicer.tasks import Scope
 
 logger = logging.getLogger(__name__)
 
 _KEPT_BYTES = 64 << 20
 _BATCH_OVERHEAD_BYTES = 200
 _BATCHES_PER_READ = 64
+_BYTES_PER_READ = 128 << 10
 _NUMBERS_PER_RANK = 1 << 53
 # The position of a subscriber that gets a snapshot first. Building one would delay its headers.
 _SNAPSHOT = -1
+# The positions below it name a snapshot, and a chunk of that.
+_CHUNKS_PER_SNAPSHOT = 1 << 20
+# Seconds after its last read.
+_SNAPSHOT_KEPT_FOR = 60.0
 # A read ends empty after this long, so that one whose subscriber left does not linger.
 _LONGEST_READ = 5.0
 
@@ -37,6 +45,14 @@ class _Rank:
     blocks: LiveBlocks = field(default_factory=LiveBlocks)
 
 
+@dataclass
+class _Snapshot:
+    serial: int
+    # Where the history goes on after it.
+    position: int
+    chunks: asyncio.Task[list[KvBatch]]
+
+
 class KvHistory:
     def __init__(self, first_number: int, kept_bytes: int = _KEPT_BYTES) -> None:
         self._room = kept_bytes
@@ -48,6 +64,9 @@ class KvHistory:
         # For each number that a subscriber may resume from, the position after it.
         self._resume_at: dict[int, int] = {}
         self._appended = asyncio.Event()
+        self._snapshot: _Snapshot | None = None
+        self._serials = itertools.count()
+        self._expiry: asyncio.TimerHandle | None = None
 
     def append(self, dp_rank: int, published_number: int, payload: bytes) -> None:
         if dp_rank not in self._ranks:
@@ -79,32 +98,64 @@ class KvHistory:
         return Result(kv_position=self._resume_at[last_sequence])
 
     async def read(self, position: int) -> Result:
-        if position == _SNAPSHOT:
-            return await self._read_snapshot()
+        if position < 0:
+            return await self._read_snapshot(position)
         if position == self._end:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._appended.wait(), _LONGEST_READ)
         if position < self._first_position:
             raise RequestError("DATA_LOSS", "the subscriber fell behind the history; start from 0")
-        end = min(self._end, position + _BATCHES_PER_READ)
-        batches = [self._batches[each] for each in range(position, end)]
-        return Result(kv_batches=batches, kv_position=end)
+        batches, room = [], _BYTES_PER_READ
+        for each in range(position, min(self._end, position + _BATCHES_PER_READ)):
+            if room > 0:
+                batches.append(self._batches[each])
+                room -= len(batches[-1].payload)
+        return Result(kv_batches=batches, kv_position=position + len(batches))
 
-    async def _read_snapshot(self) -> Result:
-        position = self._end
-        states = [
-            (dp_rank, rank.last_number, rank.unknown_before, rank.blocks.copy())
+    async def _read_snapshot(self, position: int) -> Result:
+        serial, index = divmod(-position - 1, _CHUNKS_PER_SNAPSHOT)
+        if position == _SNAPSHOT and not self._has_a_fresh_snapshot():
+            self._snapshot = self._begin_snapshot()
+        snapshot = self._snapshot
+        if snapshot is None or (position != _SNAPSHOT and serial != snapshot.serial):
+            raise RequestError("DATA_LOSS", "the subscriber fell behind a snapshot; start from 0")
+        self._keep_the_snapshot_for_a_while()
+        chunks = await asyncio.shield(snapshot.chunks)
+        following = -1 - (snapshot.serial * _CHUNKS_PER_SNAPSHOT + index + 1)
+        is_last = index + 1 == len(chunks)
+        return Result(
+            kv_batches=[chunks[index]], kv_position=snapshot.position if is_last else following
+        )
+
+    def _has_a_fresh_snapshot(self) -> bool:
+        """Whoever reads it has to find what came after it still in the history."""
+        middle = (self._first_position + self._end) // 2
+        return self._snapshot is not None and self._snapshot.position >= middle
+
+    def _begin_snapshot(self) -> _Snapshot:
+        ranks = [
+            RankState(dp_rank, rank.last_number, rank.unknown_before, rank.blocks.copy())
             for dp_rank, rank in self._ranks.items()
         ]
-        batches = []
-        for state in states:
-            # In a thread, since a cache can hold millions of blocks.
-            chunks = await asyncio.to_thread(_snapshot, *state)
-            for chunk in chunks[:-1]:
+
+        async def build() -> list[KvBatch]:
+            chunks = await build_snapshot(ranks)
+            for chunk in chunks:
                 # Whoever comes back with this number may hold only a part of the snapshot.
-                self._resume_at.pop(chunk.sequence, None)
-            batches += chunks
-        return Result(kv_batches=batches, kv_position=position)
+                if chunk.snapshot and chunk.snapshot.index + 1 < chunk.snapshot.count:
+                    self._resume_at.pop(chunk.sequence, None)
+            return chunks
+
+        # Those who wait for it hear of its failure.
+        building = Scope(lambda error: None).start(build())
+        return _Snapshot(next(self._serials), self._end, building)
+
+    def _keep_the_snapshot_for_a_while(self) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(
+            _SNAPSHOT_KEPT_FOR, setattr, self, "_snapshot", None
+        )
 
     def _keep(self, dp_rank: int, payload: bytes) -> None:
         rank = self._ranks[dp_rank]
@@ -123,20 +174,6 @@ class KvHistory:
             self._first_position += 1
         self._appended.set()
         self._appended = asyncio.Event()
-
-
-def _snapshot(dp_rank: int, last_number: int, unknown_before: int, index: Index) -> list[KvBatch]:
-    chunks = snapshot_chunks(index)
-    count, blocks = len(chunks), sum(map(len, index.values()))
-    return [
-        KvBatch(
-            dp_rank,
-            last_number - count + 1 + position,
-            _pack(events),
-            KvSnapshotPart(position, count, blocks, unknown_before),
-        )
-        for position, events in enumerate(chunks)
-    ]
 
 
 def _pack(events: list[Event]) -> bytes:

@@ -40,6 +40,9 @@ class RequestManager:
     def until_next_report(self) -> float:
         return min(self._tick, _QUICK_TICK) if self._table.gate.stops == "new" else self._tick
 
+    def set_control_timeout(self, seconds: float) -> None:
+        self._operations.control.longest_budget = seconds
+
     def accept(self) -> Link:
         link = Link(ToManager, self._on_message, self._on_close)
         self._clients[link] = Client(link)
@@ -58,6 +61,7 @@ class RequestManager:
             pending_requests=len(table),
             dropped_log_lines=dropped_log_lines(),
             begun=table.in_schedulers,
+            behind_siblings=table.behind_siblings,
             adapters_in_use=[name for name in table.adapter_users if name not in admitted],
         )
 

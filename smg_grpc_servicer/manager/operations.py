@@ -35,7 +35,7 @@ class Operations:
         self._stall_timeout = stall_timeout = settings.stall_timeout
         self._set_gate = set_gate
         self._tell_supervisor = tell_supervisor
-        self.control = control = ControlCalls(engine, ranks, settings.control_timeout)
+        self.control = control = ControlCalls(engine, ranks)
         self._adapters = Adapters(engine.preloaded_adapters, control)
         self.table = table = RequestTable(
             engine, settings.max_paused_requests, self._adapters.engine_ids.__getitem__

@@ -71,6 +71,10 @@ class RequestTable:
     def in_schedulers(self) -> int:
         return len(self._routes) - len(self._waiting)
 
+    @property
+    def behind_siblings(self) -> int:
+        return len(self._siblings)
+
     def begun(self) -> list[str]:
         """The ids of those that a scheduler has, or that one had before a restart."""
         waiting = self._waiting
@@ -84,7 +88,7 @@ class RequestTable:
                 if _has_finished(work, sample):
                     remove_segments(work.images.segments_of(sample) if work.images else ())
                     continue
-                rid = scheduler_id(client.serial, work.key + sample, is_warmup=work.is_warmup)
+                rid = scheduler_id(client.serial, work.key + sample, work.id_prefix)
                 if waits:
                     self._waiting[rid] = (work, sample)
                 else:
@@ -109,7 +113,7 @@ class RequestTable:
         """Raises RequestError if it may neither start nor wait."""
         if isinstance(fate := at_the_gate(self.gate, work), RequestError):
             raise fate
-        is_new = not (work.is_warmup or work.is_retry)
+        is_new = not (work.is_warmup or work.is_replay or work.is_retry)
         if fate == "waits" and is_new and self._new_waiting() + work.samples > self._most_waiting:
             raise RequestError(
                 "RESOURCE_EXHAUSTED",

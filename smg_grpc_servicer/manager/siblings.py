@@ -33,6 +33,9 @@ class Siblings:
     def __contains__(self, rid: str) -> bool:
         return rid in self._of_waiting
 
+    def __len__(self) -> int:
+        return len(self._of_waiting)
+
     def lead(self, rid: str, source: Work, work: Generate) -> None:
         self.families[rid] = self._of_work[id(source)] = Family(source, work)
 

@@ -27,7 +27,7 @@ class GetHistoryRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket", "weights_id")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket", "weights_id", "timeouts")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class ServerStatus(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADMIN_SOCKET_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -64,7 +65,20 @@ class ServerStatus(_message.Message):
     weight_version: str
     admin_socket: str
     weights_id: str
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ..., weights_id: _Optional[str] = ...) -> None: ...
+    timeouts: Timeouts
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ..., weights_id: _Optional[str] = ..., timeouts: _Optional[_Union[Timeouts, _Mapping]] = ...) -> None: ...
+
+class Timeouts(_message.Message):
+    __slots__ = ("restart_seconds", "resume_seconds", "warmup_seconds", "control_seconds")
+    RESTART_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    restart_seconds: float
+    resume_seconds: float
+    warmup_seconds: float
+    control_seconds: float
+    def __init__(self, restart_seconds: _Optional[float] = ..., resume_seconds: _Optional[float] = ..., warmup_seconds: _Optional[float] = ..., control_seconds: _Optional[float] = ...) -> None: ...
 
 class History(_message.Message):
     __slots__ = ("events",)
@@ -89,7 +103,7 @@ class Event(_message.Message):
     def __init__(self, time_seconds: _Optional[float] = ..., kind: _Optional[str] = ..., summary: _Optional[str] = ..., reason: _Optional[str] = ..., duration_seconds: _Optional[float] = ..., ongoing: _Optional[bool] = ...) -> None: ...
 
 class RecoveryStatus(_message.Message):
-    __slots__ = ("restarts", "restarts_allowed", "restarts_left", "last_cause", "standby", "requests_held", "requests_quarantined")
+    __slots__ = ("restarts", "restarts_allowed", "restarts_left", "last_cause", "standby", "requests_held", "requests_quarantined", "step", "step_seconds", "step_usual_seconds", "suspects_untried")
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_ALLOWED_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_LEFT_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +111,10 @@ class RecoveryStatus(_message.Message):
     STANDBY_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_HELD_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_USUAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_UNTRIED_FIELD_NUMBER: _ClassVar[int]
     restarts: int
     restarts_allowed: int
     restarts_left: int
@@ -104,7 +122,11 @@ class RecoveryStatus(_message.Message):
     standby: str
     requests_held: int
     requests_quarantined: int
-    def __init__(self, restarts: _Optional[int] = ..., restarts_allowed: _Optional[int] = ..., restarts_left: _Optional[int] = ..., last_cause: _Optional[str] = ..., standby: _Optional[str] = ..., requests_held: _Optional[int] = ..., requests_quarantined: _Optional[int] = ...) -> None: ...
+    step: str
+    step_seconds: float
+    step_usual_seconds: float
+    suspects_untried: int
+    def __init__(self, restarts: _Optional[int] = ..., restarts_allowed: _Optional[int] = ..., restarts_left: _Optional[int] = ..., last_cause: _Optional[str] = ..., standby: _Optional[str] = ..., requests_held: _Optional[int] = ..., requests_quarantined: _Optional[int] = ..., step: _Optional[str] = ..., step_seconds: _Optional[float] = ..., step_usual_seconds: _Optional[float] = ..., suspects_untried: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("service", "serving", "reason")

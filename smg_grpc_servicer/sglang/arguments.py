@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import pickle
-import tempfile
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -30,9 +30,9 @@ def given_flags(settings: Settings) -> set[str]:
 
 def load_parsed_args(fd: int) -> Any:
     """The ServerArgs that `serve_grpc` left, in this same process tree, for us."""
-    with os.fdopen(fd, "rb") as file:
-        file.seek(0)
-        return pickle.load(file)
+    # Not at the descriptor's own offset, which all of our processes share.
+    with os.fdopen(fd, "rb"):
+        return pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
 
 
 def parse_args(sgl: Sglang, instance: Instance, defaults: list[str]) -> Any:
@@ -40,22 +40,31 @@ def parse_args(sgl: Sglang, instance: Instance, defaults: list[str]) -> Any:
     argv = [*defaults, "--host", settings.host, "--port", str(settings.port)]
     argv += ["--node-rank", str(settings.node_rank), "--log-level", settings.log_level]
     argv += ["--enable-metrics"] if settings.enable_metrics else []
+    argv += ["--weight-cache-mode", "client"] if settings.weight_cache_mode != "off" else []
     argv += settings.engine_argv
     complaints = io.StringIO()
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=instance.runtime_dir) as config:
-        if settings.engine_config:
-            yaml.safe_dump(_with_switches(sgl, settings.engine_config), config, sort_keys=False)
-            config.flush()
-            argv += ["--config", config.name]
-        try:
-            with contextlib.redirect_stderr(complaints):
-                server_args = sgl.prepare_server_args(argv)
-        except SystemExit:
-            # The usage text before it lists several hundred flags.
-            complaint = complaints.getvalue().rpartition("error: ")[2].strip()
-            raise FatalError(f"SGLang refused its flags: {complaint}") from None
+    if settings.engine_config:
+        argv += ["--config", _config_file(sgl, instance)]
+    try:
+        with contextlib.redirect_stderr(complaints):
+            server_args = sgl.prepare_server_args(argv)
+    except SystemExit:
+        # The usage text before it lists several hundred flags.
+        complaint = complaints.getvalue().rpartition("error: ")[2].strip()
+        raise FatalError(f"SGLang refused its flags: {complaint}") from None
     _refuse_abbreviations(server_args, settings)
     return server_args
+
+
+def _config_file(sgl: Sglang, instance: Instance) -> str:
+    """Written once, so that a restart needs no room on the disk."""
+    path = Path(instance.runtime_dir, "config.yaml")
+    if not path.exists():
+        draft = path.with_suffix(f".{os.getpid()}")
+        config = _with_switches(sgl, instance.settings.engine_config)
+        draft.write_text(yaml.safe_dump(config, sort_keys=False))
+        draft.replace(path)
+    return str(path)
 
 
 def _with_switches(sgl: Sglang, config: dict[str, object]) -> dict[str, object]:
@@ -80,6 +89,7 @@ def _refuse_abbreviations(server_args: Any, settings: Settings) -> None:
         for name in ("host", "port", "node_rank")
         if getattr(server_args, name) != getattr(settings, name)
     ]
+    missed += ["weight_cache_mode"] if server_args.weight_cache_mode == "daemon" else []
     missed += ["tokenizer_worker_num"] if server_args.tokenizer_worker_num != 1 else []
     if missed:
         raise FatalError(f"write --{missed[0].replace('_', '-')} in full")

@@ -7,13 +7,14 @@ from typing import Any
 import zmq
 
 from smg_grpc_servicer.health.evidence import Load
+from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Adapter, Control, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.manager.engine import EngineEvents
+from smg_grpc_servicer.manager.notify import open_record
 from smg_grpc_servicer.manager.zmq_reader import read_forever
-from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang import controls, versions
 from smg_grpc_servicer.sglang.checkpoints import check_checkpoint
 from smg_grpc_servicer.sglang.embedding_model import check_new_modules
@@ -32,11 +33,12 @@ class SglangEngine:
     facts: EngineFacts
     files: Files
 
-    def __init__(self, sgl: Sglang, model: Model, port_args: Any, settings: Settings) -> None:
+    def __init__(self, sgl: Sglang, model: Model, port_args: Any, instance: Instance) -> None:
+        self._record = open_record(instance, None)
         self._sgl = sgl
         self._model = model
         self._traced: dict[str, Any] = {}
-        self._is_leader = not settings.is_follower
+        self._is_leader = not instance.settings.is_follower
         args = model.args
         rank_count = versions.dp_rank_count(sgl) if self._is_leader else 0
         self._loads = LoadReader(sgl, port_args, rank_count)
@@ -89,8 +91,14 @@ class SglangEngine:
             self._relay_loads()
 
     def submit(self, rid: str, work: Generate | Embed, sample: int) -> None:
-        request = self._inputs.request(rid, work, sample)
-        if self.facts.traces and not work.is_warmup:
+        # Images and texts pass through native code here, which can end this process.
+        if work.images or not work.input_ids:
+            self._record.write({rid: (0, [])})
+        try:
+            request = self._inputs.request(rid, work, sample)
+        finally:
+            self._record.write({})
+        if self.facts.traces and not (work.is_warmup or work.is_replay):
             stats = self._traced[rid] = request.time_stats
             stats.init_trace_ctx(rid, getattr(request, "bootstrap_room", None), work.trace_headers)
             stats.set_created_time()

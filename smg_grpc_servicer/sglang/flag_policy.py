@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 
 from smg_grpc_servicer.errors import NEEDS_ONE_NODE, FatalError
+from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
@@ -116,16 +118,37 @@ def check_flags(sgl: Sglang, server_args: Any) -> None:
                 f"{option} would change nothing, since the router builds prompts and fetches "
                 f"media. Leave it out: {advice}"
             )
-    if getattr(server_args, "weight_cache_mode", None) == "daemon":
-        raise FatalError(f"--weight-cache-mode daemon {_NEEDS_ITS_SERVER}")
+    if server_args.weight_cache_mode == "daemon":
+        raise FatalError("--weight-cache-mode daemon needs the command `smg-servicer serve`")
     for reason, names in WITHOUT_EFFECT.items():
         if ignored := [_option(name) for name in names if name in given]:
             logger.warning("ignoring %s: %s", ", ".join(ignored), reason)
 
 
-def check_restarts(server_args: Any, engine_restarts: int | None) -> None:
-    if engine_restarts and server_args.nnodes > 1:
-        raise FatalError(f"--engine-restarts {NEEDS_ONE_NODE}")
+def check_restarts(server_args: Any, settings: Settings) -> None:
+    for_restarts = {
+        "--engine-restarts": settings.engine_restarts,
+        "--queue-while-recovering on": settings.queues_while_recovering,
+        "--weight-cache-mode daemon": settings.weight_cache_mode == "daemon",
+    }
+    for option, is_given in for_restarts.items():
+        if is_given and server_args.nnodes > 1:
+            raise FatalError(f"{option} {NEEDS_ONE_NODE}")
+    if settings.queues_while_recovering and server_args.disaggregation_mode != "null":
+        raise FatalError(
+            "--queue-while-recovering on is not for a prefill or decode server: "
+            "its peer would not wait with it"
+        )
+
+
+def check_speculation(args: Any) -> None:
+    """Of the resolved arguments."""
+    algorithm = args.speculative_algorithm
+    if algorithm and not versions.can_guard(algorithm):
+        raise FatalError(
+            f"--speculative-algorithm {algorithm} needs SGLang 1.0: in this version, NaN or a "
+            "costly constraint could not be kept from the rest of its batch"
+        )
 
 
 def _option(name: str) -> str:

@@ -60,8 +60,13 @@ class Inputs:
     def probe(self, rid: str, dp_rank: int) -> Any:
         work: Generate | Embed = Embed(input_ids=[0], dp_rank=dp_rank)
         if self._facts.is_generation:
-            # A decode server takes its first token from the prefill, and computes only the second.
-            tokens = 2 if self._facts.disaggregation == "decode" else 1
+            # The first comes from the prefill: a decode server computes only the second, and
+            # only that one is drafted and verified.
+            facts = self._facts
+            is_whole = facts.disaggregation == "null"
+            tokens = (
+                2 if facts.disaggregation == "decode" or (facts.speculation and is_whole) else 1
+            )
             sampling = {"max_new_tokens": tokens, "temperature": 0.0, "ignore_eos": True}
             work = Generate(input_ids=[0], dp_rank=dp_rank, sampling=sampling)
         request = self.request(rid, work, 0)
@@ -77,7 +82,8 @@ class Inputs:
         return work.dp_rank
 
     def _generate(self, work: Generate, sample: int) -> dict[str, Any]:
-        sampling = work.sampling
+        interval = self._facts.sending_interval(work)
+        sampling = work.sampling_of(sample) | {"stream_interval": interval}
         if (earlier := _earlier_tokens(work, sample)) and self._facts.continues == "unpenalized":
             # Such a scheduler counts towards the minimum as it does for the penalties.
             sampling = sampling | {
@@ -88,7 +94,8 @@ class Inputs:
             "input_embeds": None,
             "token_type_ids": None,
             "sampling_params": self._sampling(sampling),
-            "stream": work.stream,
+            # Unstreamed output is sent at multiples of the interval, which drafts can all skip.
+            "stream": work.stream or bool(self._facts.speculation),
             "return_logprob": work.return_logprob,
             "logprob_start_len": work.logprob_start_len,
             "top_logprobs_num": work.top_logprobs_num,

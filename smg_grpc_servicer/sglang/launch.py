@@ -7,14 +7,22 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import EngineFailure, EngineProcess, ReadingFiles
 from smg_grpc_servicer.manager.notify import notify
-from smg_grpc_servicer.sglang import arguments, cpu, flag_policy, needed_flags, spare_plan, versions
+from smg_grpc_servicer.sglang import (
+    arguments,
+    cpu,
+    flag_policy,
+    needed_flags,
+    spare_plan,
+    versions,
+    weight_cache,
+)
 from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, ControllerMain
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
@@ -38,7 +46,47 @@ _SIGQUIT = "a scheduler or the data-parallel controller gave up, and sent SIGQUI
 
 
 def launch(instance: Instance) -> SglangEngine:
-    settings = instance.settings
+    version = _prepare_process(instance)
+    spares = spare_plan.start_spares(instance, version)
+    sgl, server_args = _import_and_parse(instance, spares.note_imports)
+    with _as_fatal(f"SGLang cannot start with model {server_args.model_path}"):
+        if not is_standby():
+            versions.prefetch_weights(server_args)
+        _configure(sgl, server_args, instance, version)
+        model = Model(sgl, server_args, version)
+        if is_standby():
+            model.load_preprocessors()
+        handover = wait_for_handover(instance, spares.wait_for_answers if is_standby() else None)
+        if is_standby():
+            versions.prefetch_weights(server_args)
+        files = handover.cached or model.survey()
+        notify(instance, ReadingFiles(files))
+        is_prefill = model.args.disaggregation_mode == "prefill"
+        noticed_at = fail_heartbeats(sgl) if handover.is_restart and is_prefill else 0.0
+        port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
+        engine = SglangEngine(sgl, model, port_args, instance)
+        logger.info("loading %s", model.args.served_model_name)
+        if not is_standby():
+            model.load_preprocessors()
+        launched.wait_for_ready()
+        model.special_tokens = read_special_tokens(instance.runtime_dir)
+        loaded = handover.cached or as_loaded(files, model.survey())
+        engine.finish_loading(launched.scheduler_infos[0], loaded)
+    time.sleep(max(0.0, noticed_at - time.monotonic()))
+    return engine
+
+
+def cache_weights(instance: Instance) -> None:
+    """Runs SGLang's weight cache daemon, for as long as that lasts."""
+    version = _prepare_process(instance)
+    sgl, server_args = _import_and_parse(instance, lambda but: None)
+    with _as_fatal("SGLang's weight cache daemon has failed"):
+        _configure(sgl, server_args, instance, version)
+        weight_cache.run(instance, server_args, Model(sgl, server_args, version))
+
+
+def _prepare_process(instance: Instance) -> str:
+    """Returns SGLang's version."""
     flag_policy.refuse_rust_server(os.environ)
     version = versions.installed_version()
     versions.warn_if_untested(version)
@@ -46,7 +94,14 @@ def launch(instance: Instance) -> SglangEngine:
     # Names the semaphores in /dev/shm, here and in every process spawned from here.
     prefix = semaphore_prefix(instance.id, os.getpgrp()).removesuffix("-")
     multiprocessing.current_process()._config["semprefix"] = f"/{prefix}"  # type: ignore[attr-defined]
-    spares = spare_plan.start_spares(instance, version)
+    weight_cache.name_its_files(instance)
+    return version
+
+
+def _import_and_parse(
+    instance: Instance, note_imports: Callable[[Collection[str]], None]
+) -> tuple[Sglang, Any]:
+    settings = instance.settings
     if settings.engine_args_fd is None:
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(settings))
     # This process runs no model. SGLang's decorators would import 45 MiB of torch's compiler.
@@ -54,33 +109,11 @@ def launch(instance: Instance) -> SglangEngine:
         sgl = versions.import_sglang()
     resume_collections()
     sgl.load_plugins()
-    spares.note_imports(but=("SGLANG_PLATFORM",))
+    note_imports(("SGLANG_PLATFORM",))
     with _as_fatal("SGLang cannot start with these arguments"):
         if settings.engine_args_fd is None:
-            server_args = arguments.parse_args(sgl, instance, cpu_flags)
-        else:
-            server_args = arguments.load_parsed_args(settings.engine_args_fd)
-    with _as_fatal(f"SGLang cannot start with model {server_args.model_path}"):
-        _configure(sgl, server_args, instance, version)
-        model = Model(sgl, server_args, version)
-        if is_standby():
-            model.load_preprocessors()
-            spares.wait_until_imported()
-        is_restart = wait_for_handover(instance).is_restart
-        files = model.survey()
-        notify(instance, ReadingFiles(files))
-        is_prefill = model.args.disaggregation_mode == "prefill"
-        noticed_at = fail_heartbeats(sgl) if is_restart and is_prefill else 0.0
-        port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
-        engine = SglangEngine(sgl, model, port_args, settings)
-        logger.info("loading %s", model.args.served_model_name)
-        if not is_standby():
-            model.load_preprocessors()
-        launched.wait_for_ready()
-        model.special_tokens = read_special_tokens(instance.engine_dir)
-        engine.finish_loading(launched.scheduler_infos[0], as_loaded(files, model.survey()))
-    time.sleep(max(0.0, noticed_at - time.monotonic()))
-    return engine
+            return sgl, arguments.parse_args(sgl, instance, cpu_flags)
+        return sgl, arguments.load_parsed_args(settings.engine_args_fd)
 
 
 @contextlib.contextmanager
@@ -98,9 +131,10 @@ def _as_fatal(doing: str) -> Iterator[None]:
 def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) -> None:
     sgl.configure_logger(server_args)
     flag_policy.check_flags(sgl, server_args)
-    flag_policy.check_restarts(server_args, instance.settings.engine_restarts)
+    flag_policy.check_restarts(server_args, instance.settings)
     cpu.share_cores(server_args)
     server_args.resolve_once()
+    flag_policy.check_speculation(sgl.resolving_view(server_args))
     needed_flags.add_needed_flags(sgl, server_args)
     keep_kv_events_local(sgl, server_args)
     cpu.turn_compiling_off(sgl.resolving_view(server_args))

@@ -163,6 +163,7 @@ class Model:
             text_only_reason=self._text_only_reason,
             follows_room=args.disaggregation_mode == "prefill"
             and args.load_balance_method == "follow_bootstrap_room",
+            speculation=args.speculative_algorithm or "",
             continues=self._continues(),
             preferred_sampling=self._preferred_params.SerializeToString(),
             truncates_input=args.allow_auto_truncate,
@@ -200,6 +201,12 @@ class Model:
         # Where the cache is sharded over ranks, it holds more than one rank reports.
         pool = max(scheduler_info["max_total_num_tokens"], prompt)
         sequence = longest_sequence(pool, self.args.page_size or 1)
+        if self.args.speculative_algorithm:
+            # A draft reaches past the last token. The cache holds that of the next step too.
+            drafted = max(
+                self._sgl.compute_num_reserved_tokens(), self.args.speculative_num_draft_tokens
+            )
+            sequence = min(sequence - 2 * drafted, self.config.context_len - drafted)
         if modules := declared_modules(self.config):
             prompt = min(prompt, longest_input(modules, self.config, self.args))
         return {
@@ -220,6 +227,10 @@ class Model:
         return sorted(token for token in tokens if token is not None)
 
     def _hidden_states(self) -> Literal["none", "last", "full"]:
+        args = self.args
+        # The others keep none, or those of rejected drafts, or those of another layer.
+        if args.speculative_algorithm not in (None, "EAGLE") or args.enable_multi_layer_eagle:
+            return "none"
         mode = self._sgl.get_server_return_hidden_states_mode()
         return "full" if mode.is_full() else "last" if mode.need_capture() else "none"
 

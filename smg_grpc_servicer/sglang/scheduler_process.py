@@ -8,10 +8,9 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.batch_record import BatchRecord
 from smg_grpc_servicer.ipc.reports import EngineFailure, EngineProcess
 from smg_grpc_servicer.ipc.work import MAX_CONSTRAINT_CHARACTERS
-from smg_grpc_servicer.manager.notify import notify
+from smg_grpc_servicer.manager.notify import notify, open_record
 from smg_grpc_servicer.sglang.patches.aborts import merge_aborts
 from smg_grpc_servicer.sglang.patches.adapter_trial import try_adapters_at_load
 from smg_grpc_servicer.sglang.patches.batches import record_batches
@@ -28,6 +27,7 @@ from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profile
 from smg_grpc_servicer.sglang.patches.retractions import keep_retracted_requests
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
+from smg_grpc_servicer.sglang.patches.speculation import guard_speculation
 from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
 from smg_grpc_servicer.sglang.patches.vision_models import mend_vision_model
 from smg_grpc_servicer.sglang.patches.weight_updates import guard_updates
@@ -87,9 +87,11 @@ def patch_scheduler(
     hide_own_requests(sgl)
     publish_evidence(sgl, instance.settings.tick)
     guard_sampling(sgl, args)
+    if args.speculative_algorithm:
+        guard_speculation(sgl)
     merge_aborts(sgl)
     keep_retracted_requests(sgl)
-    tell_special_tokens(sgl, instance.engine_dir)
+    tell_special_tokens(sgl, instance.runtime_dir)
     send_only_what_we_read(sgl)
     keep_every_chunks_states(sgl)
     follow_declared_modules(sgl, args)
@@ -98,6 +100,6 @@ def patch_scheduler(
     admit_trials_alone(sgl)
     if instance.settings.restarts_allowed(args.nnodes):
         accept_continuations(sgl)
-        record_batches(sgl, BatchRecord(instance.engine_dir, dp_rank), args.pp_size)
+        record_batches(sgl, args.pp_size, lambda: open_record(instance, dp_rank))
     if args.enable_lora:
         try_adapters_at_load()

@@ -107,6 +107,7 @@ class Sglang:
     set_default_torch_dtype: Callable[[Any], AbstractContextManager[None]] = _name_in(
         "model_loader.utils"
     )
+    compute_num_reserved_tokens: Callable[[], int] = _name_in("managers.utils")
     determine_tensor_transport_mode: Callable[..., Any] = _name_in("multimodal.transport")
     APIServerReqTimeStats: type[Any] = _name_in("observability.req_time_stats")
     process_tracing_init: Callable[..., None] = _name_in("observability.trace")

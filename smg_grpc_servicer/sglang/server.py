@@ -30,6 +30,8 @@ async def serve_grpc(
         if value and flag.secret:
             # A command line is readable by every user of the machine.
             os.environ[environment_variable(flag)] = value
+        elif flag.name == "weight_cache_mode":
+            continue
         elif value and (flag.name != "log_requests_level" or _was_typed(flag.option)):
             argv += [flag.option] if value is True else [f"{flag.option}={value}"]
     if args.tokenizer_worker_num > 1:

@@ -104,6 +104,47 @@ def triton_has_two_sided_windows() -> bool:
     return installed_version() != "0.5.21"
 
 
+def verify_step_class() -> type[Any] | None:
+    """Where 1.0 edits a verify step's logits, for every speculative algorithm."""
+    if installed_version().startswith("0."):
+        return None
+    return _imported("sampling.sampling_pipeline", "VerifyStep").VerifyStep  # type: ignore[no-any-return]
+
+
+def modules_that_verify() -> list[Any]:
+    """For 0.5.x."""
+    names = ("eagle_worker_common", "ngram_worker")
+    return [_imported(f"speculative.{name}", "eagle_sample") for name in names]
+
+
+def can_guard(speculative_algorithm: str) -> bool:
+    """0.5.x verifies the drafts of the other algorithms in code of their own."""
+    by_a_tree = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "STANDALONE", "NGRAM")
+    return not installed_version().startswith("0.") or speculative_algorithm in by_a_tree
+
+
+def tree_mask_builder() -> tuple[Any, str]:
+    module, name = "sampling.grammar_mask", "_generate_token_bitmask"
+    if installed_version().startswith("0."):
+        module, name = "speculative.spec_utils", "generate_token_bitmask"
+    return _imported(module, name), name
+
+
+def prefetch_weights(server_args: Any) -> None:
+    """SGLang's launcher does this under SGLANG_ENABLE_WEIGHT_PAGE_CACHE_PREFETCH. 0.5.x cannot."""
+    if not installed_version().startswith("0."):
+        name = "maybe_start_weight_page_cache_prefetch"
+        getattr(_imported("utils.weight_page_cache_prefetch", name), name)(server_args)
+
+
+def _imported(module: str, for_name: str) -> Any:
+    try:
+        _find(for_name, (module,))
+    except ImportError as error:
+        raise FatalError(unsupported(error)) from error
+    return importlib.import_module(f"sglang.srt.{module}")
+
+
 def is_paused(scheduler: Any) -> bool:
     state = getattr(scheduler, "pause_state", None)
     return bool(scheduler._engine_paused if state is None else state.paused)

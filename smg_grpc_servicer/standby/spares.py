@@ -74,9 +74,10 @@ class Spares:
         changes = _changes(self._base, os.environ)
         self._by_imports = {name: value for name, value in changes.items() if name not in but}
 
-    def wait_until_imported(self) -> None:
+    def wait_for_answers(self) -> None:
+        """A spare answers once it has imported everything, and its own spares have answered."""
         for spare in self._idle:
-            spare.wait_until_imported()
+            spare.wait_for_answer()
 
     def in_place_of_multiprocessing(self, role_of: Callable[[Any], Role]) -> Any:
         """A module whose `Process` takes a spare where one fits."""
@@ -146,8 +147,11 @@ class _Spare:
         with theirs, _started_as(recipe, directory):
             self._process.start()
 
-    def wait_until_imported(self) -> None:
-        self._pipe.poll(None)
+    def wait_for_answer(self) -> None:
+        # One that has died is only a slower start.
+        with contextlib.suppress(EOFError, OSError):
+            self._pipe.send(None)
+            self._pipe.recv()
 
     def hand_over(self, target: Any, args: Any, kwargs: Any) -> Any:
         """Raises OSError if the spare has died."""
@@ -204,10 +208,11 @@ def _stand_by(
     with contextlib.suppress(Exception):
         preload(recipe.role)
     spares.note_imports()
-    spares.wait_until_imported()
     try:
-        pipe.send("imported")
-        variables, count, job = pipe.recv()
+        while (order := pipe.recv()) is None:
+            spares.wait_for_answers()
+            pipe.send(None)
+        variables, count, job = order
         _received.extend(reduction.recv_handle(pipe) for _ in range(count))
     except (EOFError, OSError):
         spares.dismiss()

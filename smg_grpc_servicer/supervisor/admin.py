@@ -64,7 +64,7 @@ class Admin:
         return result
 
     def _budget(self, operation: calls.Control) -> float:
-        return min(operation.budget, self._settings.control_timeout)
+        return min(operation.budget, self._runs.limits.control)
 
     async def _perform_and_record(self, operation: AdminOperation) -> Result:
         summary = _summary(operation)
@@ -177,13 +177,7 @@ class Admin:
         began = time.monotonic()
         self._restart()
 
-        def is_over() -> bool:
-            run = lifecycle.run
-            # Trials of suspects would wait for the end of a pause.
-            is_back = run.is_warm if self._wanted.pause else run.state == "serving"
-            return is_back or bool(lifecycle.failure)
-
-        await wait_for(is_over)
+        await wait_for(lambda: lifecycle.run.state == "serving" or lifecycle.failure)
         if lifecycle.failure:
             raise RequestError("UNAVAILABLE", lifecycle.failure)
         message = f"the engine is back after {time.monotonic() - began:.1f} s"

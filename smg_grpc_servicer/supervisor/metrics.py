@@ -21,6 +21,7 @@ from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
 from smg_grpc_servicer.supervisor.engine.restarts import Restarts
 from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.supervisor.shutdown import Shutdown
 
 _PREFIX = "smg_servicer_"
 # A rate misses the first increment of a series that did not exist before it.
@@ -45,10 +46,21 @@ def own_metrics(
     ]
 
 
-def recovery_metrics(restarts: Restarts, pool: WorkerPool) -> list[Metric]:
+def recovery_metrics(restarts: Restarts, pool: WorkerPool, shutdown: Shutdown) -> list[Metric]:
     return [
         _family("engine_restarts_total", "Restarts in place.", "cause", restarts.counts.items()),
-        _single("requests_held", "Requests that wait for a restart.", pool.held),
+        _single("requests_held", "Requests that wait for a restart.", pool.held + pool.queued),
+        _single(
+            "engine_restarts_given_back_total",
+            "Restarts that led to a conviction.",
+            restarts.given_back,
+        ),
+        _family(
+            "node_suspected",
+            "1 if the server exits over failures that no request explains.",
+            "node",
+            [(shutdown.node, shutdown.blames_the_machine)],
+        ),
         _single("requests_resumed_total", "Requests taken up by a new engine.", pool.stats.resumed),
         _single(
             "requests_quarantined_total", "Requests found to end the engine.", restarts.quarantined

@@ -16,7 +16,7 @@ from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
-from smg_grpc_servicer.supervisor.queues import queue_depths
+from smg_grpc_servicer.supervisor.queues import add_to_queues, queue_depths
 
 
 class Monitor:
@@ -67,6 +67,7 @@ class Monitor:
             for rank, earlier in zip(report.ranks, self._counted.ranks, strict=True):
                 rank.requestless_signals += earlier.requestless_signals
                 rank.request_backed_signals += earlier.request_backed_signals
+        add_to_queues(report.ranks, report.behind_siblings)
         self.report = report
 
     def forget_loads(self) -> None:
@@ -78,7 +79,9 @@ class Monitor:
 
     def look_at_workers(self, now: float) -> None:
         can_serve = self._pool.can_serve or self._settings.is_follower
-        self._watch.saw_workers(self.lifecycle, now, can_serve=can_serve)
+        self._watch.saw_workers(
+            self.lifecycle, now, can_serve=can_serve, can_queue=self._pool.can_queue
+        )
 
     def status(self, now: float) -> ServerStatus:
         lifecycle = self.lifecycle
@@ -92,6 +95,8 @@ class Monitor:
         )
         wanted = self._runs.wanted
         status.cordoned, status.paused = bool(wanted.cordon), wanted.pause
+        for name, seconds in msgspec.structs.asdict(self._runs.limits).items():
+            setattr(status.timeouts, f"{name}_seconds", seconds)
         status.admin_socket = self._instance.admin_socket
         if (facts := self._pool.facts) and wanted.weights:
             status.model = facts.model_info.get("served_model_name", "")
@@ -124,6 +129,8 @@ class Monitor:
             status=status.SerializeToString(),
             refusal=admitted.refusal,
             model_info=model_info,
+            limits=self._runs.limits,
+            queued_samples={slot.number: slot.queued_samples for slot in self._pool.slots},
             logging=wanted.logging,
             loads=[(rank.load, rank.load_at) for rank in self.evidence if rank.load is not None],
             signal_at=max((rank.signal_at for rank in self.evidence), default=None),
@@ -141,7 +148,7 @@ class Monitor:
 
     def judge(self, now: float) -> Judgement:
         reported_at = self._reported_at(now)
-        reasons = set_aside(self._runs.wanted, self._runs.actual)
+        reasons = set_aside(self.lifecycle.run, self._runs.wanted, self._runs.actual)
         return self._watch.judge(self.lifecycle, self.evidence, reported_at, reasons, now)
 
     def _reported_at(self, now: float) -> float:

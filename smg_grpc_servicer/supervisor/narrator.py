@@ -10,6 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 from smg_grpc_servicer.proto.status_pb2 import Rank, ServerStatus
+from smg_grpc_servicer.recovery.wording import describe_step
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.processes import Process, Processes
@@ -47,6 +48,7 @@ class Narrator:
         waited = int(status.phase_age_seconds) // _LOADING_NOTE_EVERY * _LOADING_NOTE_EVERY
         if status.phase == "loading" and self._is_news("loading", waited):
             logger.info("still loading, after %d s", waited)
+        self._tell_recovery(status)
         self.tell_ranks(status)
         for verdict in status.verdicts if status.phase == "serving" else ():
             if verdict.service in self._said and self._is_news(verdict.service, verdict.serving):
@@ -79,6 +81,21 @@ class Narrator:
             logger.info("serving %s on %s", status.model, settings.address(settings.port))
         elif status.phase not in ("recovering", "failed"):
             logger.info(status.phase)
+
+    def _tell_recovery(self, status: ServerStatus) -> None:
+        limits, recovery = status.timeouts, status.recovery
+        values = (
+            limits.restart_seconds,
+            limits.resume_seconds,
+            limits.warmup_seconds,
+            limits.control_seconds,
+        )
+        if status.phase == "serving" and self._is_news("timeouts", values):
+            logger.info(
+                "timeouts: restart %.0f s, resume %.0f s, warm-up %.0f s, control %.0f s", *values
+            )
+        if self._is_news("step", recovery.step, usual="") and recovery.step:
+            logger.info("restart: %s", describe_step(recovery))
 
     def _tell_rank(self, rank: Rank) -> None:
         state = "working" if rank.state in _WORKING else rank.state

@@ -50,6 +50,9 @@ class Slot:
     has_streams: bool = False
     held: int = 0
     untried: int = 0
+    queued: int = 0
+    queued_samples: int = 0
+    lost_run: int | None = None
     unfinished: int = 0
     oldest_at: float | None = None
     dropped_log_lines: int = 0
@@ -94,6 +97,10 @@ class WorkerPool:
         return sum(slot.held for slot in self.slots)
 
     @property
+    def queued(self) -> int:
+        return sum(slot.queued for slot in self.slots)
+
+    @property
     def trying(self) -> list[int]:
         """The workers with suspects. They try them one after the other, so that each runs alone."""
         return [slot.number for slot in self.slots if slot.untried]
@@ -112,6 +119,15 @@ class WorkerPool:
             slot.listening and slot.warmup.is_warm and worker_answers(slot.silence, self._timeouts)
             for slot in self.slots
         )
+
+    @property
+    def can_queue(self) -> bool:
+        return self._settings.queues_while_recovering and any(
+            slot.listening and worker_answers(slot.silence, self._timeouts) for slot in self.slots
+        )
+
+    def have_judged(self, lost_run: int) -> bool:
+        return all(slot.lost_run == lost_run for slot in self.slots if slot.link)
 
     def is_empty_since(self, closed_at: float) -> bool:
         """Whether no request is left or can come, if bulletins refuse them from that time on."""
@@ -163,7 +179,8 @@ class WorkerPool:
         slot.listening, slot.bulletin_at = report.listening, report.bulletin_at
         slot.in_flight, slot.silence = report.in_flight, 0.0
         slot.unfinished, slot.oldest_at = report.unfinished, report.oldest_at
-        slot.held, slot.untried = report.held, report.untried
+        slot.held, slot.untried, slot.lost_run = report.held, report.untried, report.lost_run
+        slot.queued, slot.queued_samples = report.queued, report.queued_samples
         if self._restored is not None and report.run == self._restored.run:
             slot.warmup = report.warmup
         slot.prefill_pending_tokens = report.prefill_pending_tokens

@@ -21,3 +21,11 @@ def queue_depths(
     for number, position in enumerate(deaf):
         depths[position] += (max(0, unfinished) + number) // len(deaf)
     return depths
+
+
+def add_to_queues(evidence: list[RankEvidence], behind_siblings: int) -> None:
+    """No scheduler knows of these yet. Each waits behind a sample that one of the busy ones has."""
+    loads = [rank.load for rank in evidence if rank.load and not rank.load.is_idle]
+    for number, load in enumerate(loads if behind_siblings else ()):
+        waiting = load.report.get("num_waiting_reqs", load.queued)
+        load.report["num_waiting_reqs"] = waiting + (behind_siblings + number) // len(loads)

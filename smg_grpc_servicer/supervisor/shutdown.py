@@ -1,16 +1,20 @@
 """A server's end: the signals that ask for it, the drain, and the order in which processes go."""
 
 import asyncio
+import itertools
 import logging
 import signal
+import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
-from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.errors import FatalError, UnsoundEngineError, quoted
+from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import Stop
 from smg_grpc_servicer.logs import TIME_FORMAT
-from smg_grpc_servicer.settings import Settings
+from smg_grpc_servicer.supervisor.full_folders import full_folders
 from smg_grpc_servicer.supervisor.leader import leader_is_gone
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.pool import WorkerPool
@@ -22,19 +26,28 @@ logger = logging.getLogger(__name__)
 # Seconds that each gets to exit by itself.
 _WORKER_GRACE = 1.5
 _SCHEDULER_GRACE = 3.0
+# Enough to see the longest gap where several Prometheus servers take turns.
+_SCRAPES_KEPT = 5
+_LONGEST_WAIT_FOR_A_SCRAPE = 90.0
+_FOR_THE_REPLY = 0.5
 _SHUT_DOWN = "the server has shut down"
 
 
 class Shutdown:
     def __init__(
         self,
-        settings: Settings,
+        instance: Instance,
         monitor: Monitor,
         pool: WorkerPool,
         processes: Processes,
         publish: Callable[[], None],
     ) -> None:
-        self._settings = settings
+        self._instance = instance
+        self._settings = instance.settings
+        self.node = self._settings.node_name or socket.gethostname()
+        self.blames_the_machine = False
+        # When the metrics were last asked for.
+        self.scrapes: deque[float] = deque(maxlen=_SCRAPES_KEPT)
         self._monitor = monitor
         self._lifecycle = monitor.lifecycle
         self._pool = pool
@@ -56,9 +69,23 @@ class Shutdown:
     def fail(self, cause: str) -> None:
         if not self.is_stopping:
             self._failed_at = self._failed_at or time.strftime(TIME_FORMAT)
+            if full := full_folders(self._instance):
+                cause = f"{cause}; {full}"
             self._lifecycle.fail(cause, time.monotonic())
             self._has_begun.set()
             self._publish()
+
+    def blame_the_machine(self, cause: str) -> None:
+        self.blames_the_machine |= not (self.is_stopping or self._lifecycle.failure)
+        self.fail(f"{cause}, and no request is to blame: check node {quoted(self.node)}")
+
+    async def outlast_a_scrape(self) -> None:
+        """Only this process can raise the alert on its node. Any signal ends the wait."""
+        gaps = [later - earlier for earlier, later in itertools.pairwise(self.scrapes)]
+        if self.blames_the_machine and gaps:
+            began, patience = time.monotonic(), min(1.5 * max(gaps), _LONGEST_WAIT_FOR_A_SCRAPE)
+            if await self.wait(lambda: self.scrapes[-1] > began, patience):
+                await asyncio.sleep(_FOR_THE_REPLY)
 
     async def drained(self) -> None:
         """Waits for a signal or a failure, and then for the requests."""
@@ -114,7 +141,8 @@ class Shutdown:
     def exit_code(self) -> int:
         """Raises FatalError with the cause of a failure."""
         if self._lifecycle.failure:
-            error = FatalError(self._lifecycle.failure)
+            kind = UnsoundEngineError if self.blames_the_machine else FatalError
+            error = kind(self._lifecycle.failure)
             if self._lifecycle.has_served:
                 lost = self._pool.lost_requests
                 error.context = f"[{self._failed_at} supervisor] requests lost: {lost}; "

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import uvloop
 
+from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.logs import configure_logging
@@ -26,6 +27,7 @@ _SMALL_SHM_BYTES = 512 << 20
 def run_server(settings: Settings) -> int:
     """Return the exit code, or raise FatalError."""
     configure_logging("supervisor", settings.log_level)
+    raise_the_limit()
     check_tls_files(settings)
     instance = Instance.new(settings)
     temp_dir = Path(instance.temp_dir)

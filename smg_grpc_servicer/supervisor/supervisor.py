@@ -8,6 +8,7 @@ import time
 
 from prometheus_client.core import Metric
 
+from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.health.engine_run import Incident
 from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.health.server import Judgement
@@ -17,12 +18,14 @@ from smg_grpc_servicer.ipc.link import Link, listen
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.shm.describe import describe_shm
+from smg_grpc_servicer.standby.handover import WEIGHT_CACHE_RUN
 from smg_grpc_servicer.supervisor.admin import Admin
 from smg_grpc_servicer.supervisor.engine.engines import Engines
 from smg_grpc_servicer.supervisor.engine.restarts import Restarts
 from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.front_end_metrics import front_end_metrics
+from smg_grpc_servicer.supervisor.full_folders import full_folders
 from smg_grpc_servicer.supervisor.history import History
 from smg_grpc_servicer.supervisor.metrics import load_metrics, own_metrics, recovery_metrics
 from smg_grpc_servicer.supervisor.monitor import Monitor
@@ -65,11 +68,12 @@ class Supervisor:
         self._history = History()
         self._episodes = Episodes(self._history)
         self._shutdown = Shutdown(
-            self._settings, self._monitor, self._pool, self._processes, self._publish
+            instance, self._monitor, self._pool, self._processes, self._publish
         )
         self._fail = self._shutdown.fail
         self._restarts = Restarts(
-            instance, self._engines, self._pool, self._lifecycle, self._history, self._fail
+            *(instance, self._engines, self._pool, self._lifecycle),
+            *(self._runs, self._history, self._shutdown),
         )
         self._admin = Admin(
             *(self._settings, self._lifecycle, self._runs, self._pool, self._history),
@@ -96,6 +100,7 @@ class Supervisor:
             shutdown.is_stopping = True
             self._restarts.stop()
             await self._processes.kill_all(_KILL_PATIENCE)
+            await shutdown.outlast_a_scrape()
             await ports.close()
         return shutdown.exit_code()
 
@@ -108,8 +113,13 @@ class Supervisor:
             return
         self._monitor.tick(now)
         self._files.restore()
+        self._engines.series.restore()
         self._processes.reap()
         self._pool.step()
+        try:
+            self._engines.tick()
+        except OSError as error:
+            self._fail(f"the restart failed: {one_line(error)}")
         self._publish()
 
     def _publish(self) -> None:
@@ -156,9 +166,10 @@ class Supervisor:
 
     def _metrics(self) -> list[Metric]:
         monitor, pool, now = self._monitor, self._pool, time.monotonic()
+        self._shutdown.scrapes.append(now)
         status, shm = self._status(now), self._describe_shm()
         metrics = own_metrics(status, monitor.evidence, pool, shm, monitor.dropped_log_lines)
-        metrics += recovery_metrics(self._restarts, pool)
+        metrics += recovery_metrics(self._restarts, pool, self._shutdown)
         metrics += load_metrics(monitor.evidence, monitor.queue_depths(now), self._episodes)
         if self._settings.enable_metrics and pool.facts and not self._settings.is_follower:
             metrics += front_end_metrics(pool.facts.series, pool.stats.front_end)
@@ -180,14 +191,19 @@ class Supervisor:
                     self._publish()
             case reports.Hello():
                 self._on_hello(link, message.pid)
-            case reports.Blame():
-                self._restarts.on_blame(message)
+            case reports.Conviction() | reports.KilledOnTrial() | reports.BlankFailed():
+                self._restarts.on_finding(message)
             case reports.AbortInWorkers():
                 self._pool.tell(message)
             case reports.WorkerFailure():
+                link.send(reports.Stop(message.cause))
                 self._on_worker_failure(slot, message.cause)
             case reports.AwaitingHandover():
-                self._engines.on_awaiting_handover(link, message.run)
+                self._engines.on_awaiting_handover(link, message.pid)
+            case reports.WeightsCached():
+                self._engines.on_weights_cached(message.files)
+            case reports.EngineFailure() if message.run == WEIGHT_CACHE_RUN:
+                self._on_weight_cache_failure(message.cause)
             case reports.FromEngine() if message.run == self._lifecycle.run.number:
                 self._on_engine_message(link, message)
             case reports.EngineFailure():
@@ -200,6 +216,10 @@ class Supervisor:
                 self._runs.on_report(message)
             case reports.EngineProcess():
                 self._on_engine_process(message)
+            case reports.KeepsRecord():
+                self._runs.on_record(message)
+            case reports.TookOver():
+                self._engines.on_took_over()
             case reports.ReadingFiles():
                 self._runs.reading = message.files
             case reports.EngineLoaded():
@@ -214,7 +234,15 @@ class Supervisor:
     def _on_engine_failure(self, cause: str) -> None:
         if self._restarts.takes_failures:
             self._restarts.explain(cause)
-            self._restart(Incident("crash", cause, is_explained=True))
+            self._restart(Incident("crash", cause, has_own_words=True))
+        else:
+            self._fail(cause)
+
+    def _on_weight_cache_failure(self, cause: str) -> None:
+        """The engine's weights are gone with it. The next engine starts behind a new one."""
+        had_loaded = self._engines.lose_weight_cache()
+        if had_loaded and self._restarts.takes_failures:
+            self._restart(Incident("crash", cause, was_signalled=True))
         else:
             self._fail(cause)
 
@@ -255,8 +283,10 @@ class Supervisor:
         elif self._settings.is_follower and self._lifecycle.phase == "draining":
             # Node 0 has finished, and has told every rank to exit.
             self._shutdown.is_stopping = True
-        elif self._shutdown.is_stopping:
+        elif self._shutdown.is_stopping or process.role == "dismissed":
             return
+        elif process.role == "weight-cache":
+            self._on_weight_cache_failure(process.describe_end())
         elif process.role == "standby":
             self._engines.lose_standby(process.describe_end())
         else:
@@ -266,8 +296,12 @@ class Supervisor:
         first = self._processes.first_cause(process)
         cause = first.describe_end()
         if self._restarts.takes_failures:
-            was_signalled = first.exit_code is None or -first.exit_code in _SIGNALS_FROM_OUTSIDE
-            self._restart(Incident("crash", cause, was_signalled))
+            by_signal = -(first.exit_code or 0)
+            was_signalled = first.exit_code is None or by_signal in _SIGNALS_FROM_OUTSIDE
+            incident = Incident("crash", cause, was_signalled, has_own_words=by_signal > 0)
+            if by_signal == signal.SIGBUS and full_folders(self._instance):
+                incident.met_a_full_folder = True
+            self._restart(incident)
             return
         if process.dp_rank is not None:
             self._lifecycle.run.dead_ranks[process.dp_rank] = cause

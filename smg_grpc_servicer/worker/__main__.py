@@ -4,6 +4,7 @@ import sys
 
 import uvloop
 
+from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.logs import never_block_on_stderr
 from smg_grpc_servicer.shm import args_segment
@@ -12,6 +13,7 @@ from smg_grpc_servicer.worker.worker import Worker
 
 def run_worker(supervisor_pid: int) -> str:
     never_block_on_stderr()
+    raise_the_limit()
     instance = args_segment.read(supervisor_pid)
     if instance.settings.is_follower:
         raise FatalError("a follower node has no serving port, and so no workers")

@@ -15,7 +15,7 @@ from smg_grpc_servicer.errors import RequestError, invalid
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.manager_client import ManagerClient
 from smg_grpc_servicer.ipc.reports import AbortInWorkers, Bulletin
-from smg_grpc_servicer.kv.subscription import stream_kv_events
+from smg_grpc_servicer.kv.subscription import Subscriptions
 from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.limits.checks import check_range
 from smg_grpc_servicer.rpc.board import Board
@@ -23,7 +23,6 @@ from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.worker import info
 from smg_grpc_servicer.worker.corks import Corks
-from smg_grpc_servicer.worker.kv_events import event_batch
 from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.requests.request_log import RequestLog
 from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
@@ -57,6 +56,7 @@ class SchedulerService:
         self._settings = settings
         self._board = board
         self._manager = manager
+        self._kv_events = Subscriptions(manager, lambda: self.bulletin)
 
     def parsed_bytes(self) -> int:
         return message_size.parsed_bytes(self.inference.facts if self.inference else None)
@@ -132,7 +132,7 @@ class SchedulerService:
     async def SubscribeKvEvents(
         self, request: common.SubscribeKvEventsRequest, context: Context
     ) -> None:
-        await stream_kv_events(request, context, self._manager, lambda: self.bulletin, event_batch)
+        await self._kv_events.stream(request, context)
 
     async def LoadLoRAAdapter(
         self, request: pb.LoadLoRAAdapterRequest, context: Context

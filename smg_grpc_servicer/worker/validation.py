@@ -149,10 +149,7 @@ def _add_logprob_options(
     # A scheduler builds a prompt's logprobs in one step, while every other request waits. It
     # gathers those of new tokens until it sends them, and only then can they be counted.
     scored = prompt_tokens - request.logprob_start_len if request.logprob_start_len >= 0 else 0
-    interval = work.sampling.get("stream_interval", facts.stream_interval)
-    held = min(
-        work.sampling["max_new_tokens"], interval if work.stream else facts.unstreamed_interval
-    )
+    held = min(work.sampling["max_new_tokens"], facts.sending_interval(work))
     values = (scored + max(held, 1)) * (1 + request.top_logprobs_num + len(asked)) * work.samples
     if values * _BYTES_PER_LOGPROB > max_output_bytes:
         raise invalid(
@@ -162,6 +159,11 @@ def _add_logprob_options(
 
 
 def _check_hidden_states(work: Generate, facts: EngineFacts, max_output_bytes: int) -> None:
+    if facts.hidden_states == "none" and facts.speculation:
+        raise invalid(
+            "return_hidden_states needs --enable-return-hidden-states, and no speculative decoding "
+            f"but single-layer EAGLE. This server runs {facts.speculation}"
+        )
     if facts.hidden_states == "none":
         raise invalid("return_hidden_states needs --enable-return-hidden-states")
     # Checked beforehand: a scheduler sends all of them again with every token.

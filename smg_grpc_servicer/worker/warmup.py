@@ -24,7 +24,8 @@ _LOCK_POLL = 0.05
 
 
 class WarmupRunner:
-    def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, timeout: float, on_change: Callable[[], None]) -> None:
+        self._timeout = timeout
         self._settings = settings
         self._on_change = on_change
         self._progress = Warmup()
@@ -99,7 +100,7 @@ class WarmupRunner:
         settings = self._settings
         ladder_ends = None
         try:
-            async with asyncio.timeout(settings.warmup_timeout):
+            async with asyncio.timeout(self._timeout):
                 for position, step in enumerate(steps):
                     if step.is_optional:
                         ladder_ends = ladder_ends or time.monotonic() + settings.warmup_budget
@@ -116,7 +117,7 @@ class WarmupRunner:
             raise RequestError(
                 "DEADLINE_EXCEEDED",
                 f"step {self._progress.steps_done + 1} of {len(steps)} had not finished "
-                f"at the --warmup-timeout of {settings.warmup_timeout:g} s",
+                f"at the --warmup-timeout of {round(self._timeout, 1):g} s",
             ) from None
 
     async def _run_unless_cut_short(self, inference: Inference, step: Step) -> bool:

@@ -92,9 +92,13 @@ def feature_steps(facts: EngineFacts, settings: Settings) -> list[Step]:
     return steps
 
 
+def ordinary_tokens(count: int, facts: EngineFacts) -> list[int]:
+    """Low ids are that in every vocabulary."""
+    return [(10 + position % 64) % facts.vocab_size for position in range(count)]
+
+
 def build_request(step: Step, facts: EngineFacts) -> pb.GenerateRequest | pb.EmbedRequest:
-    # Low ids are ordinary tokens in every vocabulary.
-    ids = [(10 + position % 64) % facts.vocab_size for position in range(step.prompt_tokens)]
+    ids = ordinary_tokens(step.prompt_tokens, facts)
     fields: dict[str, Any] = {"tokenized": {"input_ids": ids}}
     if step.with_image and facts.vision and facts.vision.sample:
         larger = facts.vision.larger_sample if step.feature == _LARGER_IMAGE else None

@@ -10,6 +10,7 @@ from typing import NoReturn
 import grpc
 
 from smg_grpc_servicer.control.service import AdminService
+from smg_grpc_servicer.descriptors import most_connections
 from smg_grpc_servicer.errors import FatalError, RequestError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Identify
@@ -43,9 +44,11 @@ from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.signals import ENDING_SIGNALS
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.tasks import Scope
+from smg_grpc_servicer.waiting import wait_for
 from smg_grpc_servicer.worker.corks import Corks
 from smg_grpc_servicer.worker.eager_writer import try_eager_writes
 from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
+from smg_grpc_servicer.worker.requests.held import Held
 from smg_grpc_servicer.worker.requests.holder import Holder
 from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.requests.streams import Streams
@@ -107,7 +110,8 @@ class Worker:
         # Of the newest engine that has loaded.
         self._facts: EngineFacts | None = None
         self._run: _Run | None = None
-        self._has_lost_an_engine = False
+        self._lost_run: int | None = None
+        self._was_told_to_stop = False
         # Why it was told to stop, or the error that ends it.
         self._stopped: asyncio.Future[str] = loop.create_future()
         self._scope = Scope(self._fail)
@@ -129,6 +133,8 @@ class Worker:
         except FatalError as error:
             self._link.send(WorkerFailure(str(error)))
             self._streams.fail_all(RequestError("UNAVAILABLE", str(error)))
+            # A supervisor whose write fails, since we are gone, reads no more of our link.
+            await wait_for(lambda: self._was_told_to_stop, self._settings.stall_timeout)
             return str(error)
         finally:
             self._joining.cancel()
@@ -185,7 +191,7 @@ class Worker:
 
     async def _warm_up(self, run: _Run, welcome: Welcome, inference: Inference) -> None:
         facts, settings = run.facts, self._settings
-        is_first = welcome.number == 0 if self._has_lost_an_engine else welcome.warm_engine_shapes
+        is_first = welcome.number == 0 if self._lost_run is not None else welcome.warm_engine_shapes
         steps = plan_steps(facts, settings, engine_shapes=is_first)
         if is_first:
             steps += feature_steps(facts, settings)
@@ -216,6 +222,7 @@ class Worker:
                 [
                     ("grpc.so_reuseport", 1),
                     ("grpc.max_receive_message_length", limit),
+                    ("grpc.max_allowed_incoming_connections", most_connections()),
                 ],
                 lambda service: self._count if service is self._service else None,
                 **guards(settings, self._count),
@@ -246,7 +253,7 @@ class Worker:
             case Welcome():
                 self._welcome.set_result(message)
             case EngineRestored():
-                warmup = WarmupRunner(self._settings, self._report)
+                warmup = WarmupRunner(self._settings, message.warmup_timeout, self._report)
                 self._run = _Run(message.run, message.facts, warmup, Scope(self._fail))
                 self._run.scope.start(self._attend(self._run))
             case EngineLost():
@@ -269,10 +276,8 @@ class Worker:
             self._run.warmup.cut_short()
         if self._holder is not None and self._service.inference is not None:
             self._service.inference.quarantined = bulletin.quarantined
-            may_try = bulletin.trying == self._welcome.result().number
-            self._holder.on_bulletin(
-                bulletin, self._run.scope if self._run else None, may_try=may_try
-            )
+            scope = self._run.scope if self._run else None
+            self._holder.on_bulletin(bulletin, scope, self._welcome.result().number)
         if bulletin.is_draining or self._leaving:
             self._streams.unread.end_for_a_drain(_UNREAD_STALLS * self._settings.stall_timeout)
         self._report()
@@ -283,13 +288,14 @@ class Worker:
     def _on_engine_lost(self, loss: EngineLost) -> None:
         if self._run is not None:
             self._run.scope.close()
-        self._run, self._has_lost_an_engine = None, True
+        self._run, self._lost_run = None, loss.run
         if self._holder is not None:
             self._holder.on_engine_lost(loss)
         self._streams.manager.close()
         self._report()
 
     def _report(self) -> None:
+        held = self._service.inference.held if self._service.inference else Held(0)
         self._link.send(
             WorkerReport(
                 listening=self._server is not None and self._leaving is None,
@@ -304,8 +310,11 @@ class Worker:
                 oldest_at=self._streams.oldest_at(),
                 lost=self._streams.lost,
                 run=self._run.number if self._run else None,
-                held=self._holder.held if self._holder else 0,
-                untried=self._holder.untried if self._holder else 0,
+                held=held.begun,
+                untried=self._holder.trials.untried if self._holder else 0,
+                queued=held.queued,
+                queued_samples=held.queued_samples,
+                lost_run=self._lost_run,
             )
         )
 
@@ -326,5 +335,6 @@ class Worker:
             self._stopped.set_exception(error)
 
     def _stop(self, reason: str) -> None:
+        self._was_told_to_stop = True
         if not self._stopped.done():
             self._stopped.set_result(reason)

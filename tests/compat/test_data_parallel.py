@@ -82,7 +82,8 @@ def check_round_robin_ignores_probes(server):
 
 def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_path):
     flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1, "--standby", "on")
-    with Server(tmp_path, "--model-path", tiny_llama(), *flags) as server:
+    env = {"SGLANG_FORCE_STREAM_INTERVAL": "1000"}
+    with Server(tmp_path, "--model-path", tiny_llama(), *flags, env=env) as server:
         server.wait_ready()
         new = retrained(tiny_llama(), tmp_path / "new")
         new_tokens = greedy_reference(reference_model(new), PROMPT, 8)

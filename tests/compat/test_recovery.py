@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.instance import temp_dir
 from tests.support.calls import chunks, failure
 from tests.support.fair_time import stretched
-from tests.support.faults import FaultyServer
+from tests.support.faults import FaultyServer, steps_of_trials
 from tests.support.models import decode, distilgpt2, encode, tiny_llama
 from tests.support.readers import Reader, in_background, stays_live_until_read
 from tests.support.router import Router
@@ -154,6 +157,8 @@ def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
     prefilled = server.metric("sglang:realtime_tokens_total")
     resumed = server.metric("requests_resumed_total")
     server.inject(blocks=True)
+    # As a cleaner of old files would.
+    shutil.rmtree(Path(temp_dir(), f"smg-servicer-{server.status().instance_id}"))
     server.kill()
     wait_until(lambda: server.status().warmup.workers[0].state == "running", 60)
     server.kill()
@@ -164,14 +169,17 @@ def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
 
 
 @pytest.mark.parametrize("fault", [{"raises": "broken"}, {"blocks": True}], ids=str)
-def test_a_forward_that_fails(server, undisturbed, fault):
+def test_a_forward_that_fails(server, undisturbed, fault, tmp_path):
     quarantined = server.metric("requests_quarantined_total")
     readers, restarts = in_the_middle(server), server.status().recovery.restarts
     with server.fault(**fault):
         holds_until(
             lambda: server.check("liveness"), lambda: server.status().recovery.restarts > restarts
         )
+    server.inject(lists_batches_in=str(tmp_path / "batches"))
     assert_undisturbed(server, readers, undisturbed)
+    steps, suspects = steps_of_trials(tmp_path / "batches")
+    assert (suspects >= 32, steps <= 4 * suspects) == (True, True), (steps, suspects)
     cause = "RuntimeError: broken" if "raises" in fault else "rank 0 is hung"
     assert cause in server.status().recovery.last_cause
     assert server.metric("requests_quarantined_total") == quarantined

@@ -30,7 +30,9 @@ def test_the_watchdog_ends_a_replica_and_the_router_resyncs_with_the_next(tmp_pa
     flags = ("--policy", "cache_aware", "--model-path", distilgpt2())
     # The one real scheduler of the tests that runs without overlap on a single rank.
     with (
-        start("--disable-overlap-schedule", "--watchdog-timeout", 3) as first,
+        start(
+            "--disable-overlap-schedule", "--watchdog-timeout", 3, "--engine-restarts", 0
+        ) as first,
         Router(tmp_path, f"grpc://{first.wait_ready().address}", *flags) as router,
     ):
         router.wait_ready()

@@ -79,7 +79,7 @@ def test_two_nodes_on_loopback(tmp_path):
 
 def test_pipeline_parallelism(tmp_path):
     flags = ("--model-path", tiny_llama(), "--pp-size", 2, "--stall-timeout", 2)
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, env={"SGLANG_FORCE_STREAM_INTERVAL": "1000"}) as server:
         assert list(server.wait_ready().generate(PROMPT).output_ids) == expected(tiny_llama())
         # Only the last stage samples, and both have to end the request.
         dead_end = {"regex": "(yes|no)", "min_new_tokens": 8, "temperature": 0.7, "top_p": 0.9}

@@ -2,9 +2,13 @@
 
 import itertools
 
+import psutil
+import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 
 from tests.support.calls import failure
+from tests.support.fair_time import fair_time
+from tests.support.readers import in_background
 
 
 def subscribe(server, cursor=0, **fields):
@@ -74,3 +78,37 @@ def test_an_older_subscriber_gets_no_record_before_the_first_batch(start):
 
 def test_without_a_publisher_the_call_is_unimplemented(start):
     assert failure(subscribe, start("--no-kv-events"))[0] == "UNIMPLEMENTED"
+
+
+@pytest.mark.timed
+def test_fifty_subscribers_share_a_snapshot_that_delays_no_token(start):
+    server = start(script={"step_time": 0.01, "kv_batches": 260, "blocks_in_a_kv_batch": 1000})
+    # These push the blocks' own batches out of the history.
+    server.script(kv_batches=260 + 70, blocks_in_a_kv_batch=0, kv_padding=1 << 20)
+
+    def memory():
+        pids = server.pids("manager") + server.pids("worker")
+        return sum(psutil.Process(pid).memory_info().rss for pid in pids)
+
+    def blocks_in_a_snapshot():
+        # As bytes: parsing them here would delay our own reading of the tokens.
+        path = "/sglang.grpc.scheduler.SglangScheduler/SubscribeKvEvents"
+        stream = server.connect().unary_stream(path)(b"", timeout=120)
+        head = common.KvEventBatch.FromString(next(stream)).snapshot
+        assert all(len(next(stream)) > 1000 for _ in range(head.count - 1))
+        stream.cancel()
+        return head.blocks
+
+    # Its first token comes behind them all.
+    tokens = server.stream(tokens=50_000)
+    next(tokens)
+    before = memory()
+    snapshots, longest_gap = [in_background(blocks_in_a_snapshot) for _ in range(50)], 0
+    while not all(each.done() for each in snapshots):
+        began = fair_time()
+        next(tokens)
+        longest_gap = max(longest_gap, fair_time() - began)
+    tokens.cancel()
+    assert {each.result() for each in snapshots} == {260_000}
+    assert longest_gap < 0.25
+    assert memory() - before < 200 << 20

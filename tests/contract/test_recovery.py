@@ -160,8 +160,8 @@ def test_a_crash_that_no_request_caused_blames_nobody(start):
     with nothing_left_of(server):
         os.kill(server.pids("scheduler")[0], signal.SIGKILL)
         assert stream.status() == "UNAVAILABLE"
-        assert server.wait_exit() == 1
-    assert server.log.endswith("SIGKILL; the 3 --engine-restarts of an hour are used up\n")
+        assert server.wait_exit() == 3
+    assert "SIGKILL; the 3 --engine-restarts of an hour are used up" in server.log.splitlines()[-1]
     assert "ended the engine" not in server.log
 
 

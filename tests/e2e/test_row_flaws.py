@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from smg_grpc_servicer.sglang.patches.sampling_guard import _Flaw, _flaws_on
+from smg_grpc_servicer.sglang.patches.row_flaws import Flaw, flaws_on
 
 
 class OnAnotherDevice(torch.Tensor):
@@ -18,15 +18,15 @@ def test_each_row_gets_its_own_flaw(kind, dtype):
     limits = torch.finfo(dtype)
     cases = [
         # A row's usual value, its one other value, and the flaw.
-        (0, 1, _Flaw.FINE),
-        (0, 2, _Flaw.FINE),
-        (limits.min, limits.max, _Flaw.FINE),
-        (-math.inf, limits.min, _Flaw.FINE),
-        (-math.inf, -math.inf, _Flaw.NO_TOKEN_LEFT),
-        (0, math.inf, _Flaw.NOT_FINITE),
-        (0, math.nan, _Flaw.NOT_FINITE),
-        (-math.inf, math.nan, _Flaw.NOT_FINITE),
+        (0, 1, Flaw.FINE),
+        (0, 2, Flaw.FINE),
+        (limits.min, limits.max, Flaw.FINE),
+        (-math.inf, limits.min, Flaw.FINE),
+        (-math.inf, -math.inf, Flaw.NO_TOKEN_LEFT),
+        (0, math.inf, Flaw.NOT_FINITE),
+        (0, math.nan, Flaw.NOT_FINITE),
+        (-math.inf, math.nan, Flaw.NOT_FINITE),
     ]
     rows = [[usual] * 500 + [other] + [usual] * 500 for usual, other, _ in cases]
     logits = torch.tensor(rows, dtype=dtype).as_subclass(kind)
-    assert _flaws_on(logits).tolist() == [flaw for *_, flaw in cases]
+    assert flaws_on(logits).tolist() == [flaw for *_, flaw in cases]

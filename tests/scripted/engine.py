@@ -13,7 +13,7 @@ from smg_grpc_servicer.errors import FatalError, invalid
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.ipc.calls import Result, UpdateWeights
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
-from smg_grpc_servicer.ipc.reports import EngineProcess, ReadingFiles
+from smg_grpc_servicer.ipc.reports import EngineProcess, KeepsRecord, ReadingFiles, WeightsCached
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.manager.zmq_reader import read_forever
@@ -33,10 +33,18 @@ def launch(instance):
     for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events", "--traces"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args(instance.settings.engine_argv)
-    wait_for_handover(instance)
+    handover = wait_for_handover(instance, None)
     if Path(options.model_path, "unloadable").exists():
         raise FatalError("the scripted model does not load")
-    return ScriptedEngine(instance, options)
+    return ScriptedEngine(instance, options, handover.cached)
+
+
+def cache_weights(instance):
+    model = Path(instance.settings.engine_argv[1])
+    while (model / "caching").exists():
+        time.sleep(0.02)
+    notify(instance, WeightsCached(survey_model(str(model), None, "")))
+    time.sleep(3600)
 
 
 def scripted_facts(**changes):
@@ -56,7 +64,7 @@ def scripted_facts(**changes):
 
 
 class ScriptedEngine:
-    def __init__(self, instance, options):
+    def __init__(self, instance, options, cached):
         ranks = range(options.dp_size)
         self.facts = scripted_facts(
             dp_size=options.dp_size,
@@ -78,7 +86,7 @@ class ScriptedEngine:
         self.turns = itertools.cycle(ranks)
         self.loads = [None] * options.dp_size
         self.special = {}
-        self.files = survey_model(options.model_path, None, "")
+        self.files = cached or survey_model(options.model_path, None, "")
         notify(instance, ReadingFiles(self.files))
         self.start_schedulers(instance, options)
 
@@ -105,7 +113,10 @@ class ScriptedEngine:
             notify(instance, EngineProcess("scheduler", f"scheduler dp{rank} tp0 pp0", pid, rank))
         ready = 0
         while ready < options.dp_size:
-            ready += msgspec.msgpack.decode(self.outbox.recv())[0] == "ready"
+            kind, rank, *fields = msgspec.msgpack.decode(self.outbox.recv())
+            if kind == "ready":
+                ready += 1
+                notify(instance, KeepsRecord(*fields, rank))
         while Path(options.model_path, "loading").exists():
             time.sleep(0.02)
 
@@ -125,7 +136,7 @@ class ScriptedEngine:
         spec = {
             "prompt_tokens": len(work.input_ids),
             "first_token": expected_tokens(work.input_ids, 1, sample)[0],
-            "count": work.sampling["max_new_tokens"] if generates else 0,
+            "count": work.sampling_of(sample)["max_new_tokens"] if generates else 0,
             "made": len(work.progress[sample]) if generates and work.progress else 0,
             "lora_id": work.lora_id,
             "trace": work.trace_headers,

@@ -40,15 +40,21 @@ class Script(msgspec.Struct):
     control_fails: bool = False
     update_fails: bool = False
     update_blocked: bool = False
+    prefill_chunk: int = PREFILL_CHUNK
     max_running: int = 100_000
     max_queued: int = 100_000
     exit_code: int | None = None
     # A step that would make this token for a client crashes, or never ends.
     crashes_on: int | None = None
     hangs_on: int | None = None
+    # A step crashes if it has a request with a prompt longer than this.
+    crashes_above: int | None = None
     kv_batches: int = 0
+    blocks_in_a_kv_batch: int = 1
+    kv_padding: int = 0
     # Messages of these kinds, "request" or "control", are lost.
     loses: list[str] = []
+    loses_prefix: str | None = None
     # These two happen in the request manager, each time the script is read.
     drops_workers: bool = False
     log_lines: int = 0
@@ -77,7 +83,7 @@ class Scheduler:
         self.inbox.connect(f"ipc://{sockets}/in-{rank}")
         self.outbox.connect(f"ipc://{sockets}/out")
         self.queue, self.running, self.acks = [], {}, []
-        self.record = BatchRecord(sockets, rank)
+        self.record = BatchRecord()
         self.deferred_flush = None
         self.prefill_work = self.steps = self.kv_sent = 0
         self.load_sent_at = 0.0
@@ -87,12 +93,13 @@ class Scheduler:
         self.only_trials = False
 
     def run(self):
-        self.send("ready")
+        self.send("ready", self.record.path)
         while True:
             self.read_script()
             while self.inbox.poll(0):
                 kind, *fields = msgspec.msgpack.decode(self.inbox.recv())
-                if kind in self.script.loses:
+                prefix = self.script.loses_prefix
+                if kind in self.script.loses or (kind == "request" and fields[0][0] == prefix):
                     self.note("lost", kind=kind)
                 else:
                     getattr(self, f"on_{kind}")(*fields)
@@ -103,7 +110,9 @@ class Scheduler:
                 self.inbox.poll(50)
                 continue
             self.admit()
-            self.record.write([list(self.running)])
+            self.record.write(
+                {rid: (each.sent, self.unsent_tokens(each)) for rid, each in self.running.items()}
+            )
             if self.running:
                 self.step()
             else:
@@ -214,11 +223,14 @@ class Scheduler:
         self.wait_while("blocked")
         if self.script.crashes_on or self.script.hangs_on:
             self.meet_poison()
+        longest = max(each.spec["prompt_tokens"] for each in self.running.values())
+        if longest > (self.script.crashes_above or longest):
+            os._exit(1)
         self.steps += any(not rid.startswith("HEALTH_CHECK") for rid in self.running)
         rows, prefilled = [], self.prefill_work
         for request in list(self.running.values()):
             if request.unfilled > 0:
-                request.unfilled -= PREFILL_CHUNK
+                request.unfilled -= self.script.prefill_chunk
                 self.prefill_work += 1
                 if request.unfilled > 0:
                     continue
@@ -241,11 +253,12 @@ class Scheduler:
         return [(first + i) % VOCAB_SIZE for i in range(request.sent, request.made)]
 
     def meet_poison(self):
-        clients = [each for each in self.running.values() if each.rid.startswith("r")]
+        clients = [each for each in self.running.values() if each.rid[0] in "rt"]
         tokens = {(each.first_token + each.made) % VOCAB_SIZE for each in clients}
         if self.script.crashes_on in tokens:
             os._exit(1)
         if self.script.hangs_on in tokens:
+            self.note("hang")
             time.sleep(3600)
 
     def end(self, rid, code, message):
@@ -261,13 +274,20 @@ class Scheduler:
 
     def publish_kv_events(self):
         while self.kv_sent < self.script.kv_batches:
+            count = self.script.blocks_in_a_kv_batch
             event = {
                 "type": "BlockStored",
-                "block_hashes": [self.kv_sent],
+                "block_hashes": list(range(self.kv_sent * count, (self.kv_sent + 1) * count)),
                 "parent_block_hash": None,
             }
-            event |= {"token_ids": [1, 2], "block_size": 2, "medium": "GPU"}
-            self.send("kv", self.kv_sent, msgspec.msgpack.encode([time.time(), [event], self.rank]))
+            event |= {"token_ids": [1, 2] * count, "block_size": 2, "medium": "GPU"}
+            self.send(
+                "kv",
+                self.kv_sent,
+                msgspec.msgpack.encode(
+                    [time.time(), [event], self.rank, bytes(self.script.kv_padding)]
+                ),
+            )
             self.kv_sent += 1
 
     def send(self, kind, *fields):

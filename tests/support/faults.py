@@ -33,3 +33,16 @@ class FaultyServer(Server):
             yield
         finally:
             self.inject()
+
+
+def steps_of_trials(listed):
+    """From a `lists_batches_in` file that begins before a crash: how many steps the trials had,
+    with their blanks, and for how many suspects."""
+    batches = [line.split() for line in Path(listed).read_text().splitlines()]
+    replays = [at for at, ids in enumerate(batches) if any(rid[0] == "t" for rid in ids)]
+    first_blank = batches[replays[0] - 1]
+    trials = [
+        ids for ids in batches[batches.index(first_blank) : replays[-1] + 1] if ids[0][0] != "H"
+    ]
+    assert {rid[0] for ids in trials for rid in ids} == {"t", "w"}
+    return len(trials), len({rid for ids in trials for rid in ids if rid[0] == "t"})

@@ -117,6 +117,33 @@ def tiny_llama(folder):
 
 
 @built_once
+def guessable_llama(folder):
+    """Its next token mostly follows from the last. Two drafts that guess so are beside it."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def save(name, weight_of_the_context):
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.data *= weight_of_the_context
+            layer.mlp.down_proj.weight.data *= weight_of_the_context
+        model.save_pretrained(folder / name)
+        copy_tokenizer(distilgpt2(), folder / name)
+
+    config = LlamaConfig(vocab_size=50304, max_position_embeddings=256, **TINY_DECODER)
+    model = LlamaForCausalLM(config)
+    save("target", 0.001)
+    save("standalone", 0)
+    tensors = model.model.layers[0].state_dict(prefix="layers.0.")
+    del tensors["layers.0.input_layernorm.weight"]
+    width = config.hidden_size
+    tensors |= {"fc.weight": torch.eye(width, 2 * width), "fc.bias": torch.zeros(width)}
+    config.num_hidden_layers, config.architectures = 1, ["LlamaForCausalLMEagle"]
+    config.save_pretrained(folder / "eagle")
+    save_file(tensors, folder / "eagle" / "model.safetensors", {"format": "pt"})
+
+
+@built_once
 def tiny_qwen3(folder):
     """A family that SGLang can run under DP attention."""
     from transformers import Qwen3Config, Qwen3ForCausalLM

@@ -55,7 +55,7 @@ class Router:
     def open(self, path, body):
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
-        return urllib.request.urlopen(request, timeout=60)
+        return urllib.request.urlopen(request, timeout=300)
 
     def get(self, path):
         with urllib.request.urlopen(self.url + path, timeout=5) as response:

@@ -6,15 +6,16 @@ cannot be interrupted, so a step's masks are built on a thread that can be left 
 """
 
 import contextlib
+import functools
 import os
 import queue
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-from smg_grpc_servicer.sglang.patches.patching import replace, require
+from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.seam import Sglang
 
 # CPU time, so that a throttled or paused process does not blame the request.
@@ -28,11 +29,22 @@ TOO_SLOW = (
 )
 
 
-class _Step:
-    """The masks that one step still needs. An entry is a row's number and its grammar."""
+class _Job(NamedTuple):
+    """One sample's masks. `build` hands each to the function that it is given, to be timed."""
 
-    def __init__(self, entries: list[Any], masks: Any) -> None:
-        self.entries = deque(entry for entry in entries if _allowance(entry.grammar) >= 0)
+    grammar: Any
+    build: Callable[[Callable[[Callable[[], None]], None]], None]
+
+
+class _LeftBehindError(Exception):
+    pass
+
+
+class _Step:
+    """The masks that one step still needs."""
+
+    def __init__(self, jobs: Iterable[_Job], masks: Any) -> None:
+        self.jobs = deque(job for job in jobs if not is_given_up(job.grammar))
         self.masks = masks
         # Within a step the samples of one constraint share an allowance, or `n` would multiply it.
         self._overspent: defaultdict[object, float] = defaultdict(float)
@@ -55,8 +67,7 @@ class _Step:
 class _Builder:
     """A thread that builds masks, until it is left behind in one."""
 
-    def __init__(self, fill: Callable[[list[Any], Any], None]) -> None:
-        self._fill = fill
+    def __init__(self) -> None:
         self._steps: queue.SimpleQueue[_Step] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -67,7 +78,7 @@ class _Builder:
         self._thread.start()
 
     def build(self, step: _Step) -> bool:
-        """False if this builder is lost, with some of the step's entries still to do."""
+        """False if this builder is lost, with some of the step's jobs still to do."""
         self._steps.put(step)
         while True:
             try:
@@ -104,37 +115,83 @@ class _Builder:
             step = self._steps.get()
             try:
                 with torch.inference_mode(step.masks.is_inference()):
-                    self._build_entries(step)
+                    while step.jobs:
+                        job = step.jobs.popleft()
+                        job.build(functools.partial(self._timed, step, job.grammar))
             except Exception as error:  # noqa: BLE001 - raised again in the scheduler's thread
                 self._outcomes.put(error)
             else:
                 self._outcomes.put(None)
 
-    def _build_entries(self, step: _Step) -> None:
-        while step.entries:
-            entry, began = step.entries.popleft(), time.thread_time()
-            self._current = (entry.grammar, began)
-            self._fill([entry], step.masks)
-            with self._lock:
-                if self._is_left_behind:
-                    return
-                self._current = None
-            step.charge(entry.grammar, time.thread_time() - began)
+    def _timed(self, step: _Step, grammar: Any, fill: Callable[[], None]) -> None:
+        if is_given_up(grammar):
+            return
+        began = time.thread_time()
+        self._current = (grammar, began)
+        fill()
+        with self._lock:
+            if self._is_left_behind:
+                raise _LeftBehindError
+            self._current = None
+        step.charge(grammar, time.thread_time() - began)
+
+
+class _Builders:
+    def __init__(self) -> None:
+        self._builder: _Builder | None = None
+
+    def build(self, step: _Step) -> None:
+        while step.jobs:
+            self._builder = self._builder or _Builder()
+            if not self._builder.build(step):
+                self._builder = None
+
+
+class _TimedGrammar:
+    def __init__(self, grammar: Any, timed: Callable[[Callable[[], None]], None]) -> None:
+        self._grammar = grammar
+        self._timed = timed
+
+    def fill_vocab_mask(self, masks: Any, row: int) -> None:
+        self._timed(functools.partial(self._grammar.fill_vocab_mask, masks, row))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grammar, name)
 
 
 def bound_mask_time(sgl: Sglang) -> None:
-    fill = require(sgl.BaseGrammarObject, "fill_vocab_mask_batched")
-    builder: _Builder | None = None
+    fill, builders = require(sgl.BaseGrammarObject, "fill_vocab_mask_batched"), _Builders()
 
     def fill_within_allowances(entries: list[Any], masks: Any) -> None:
-        nonlocal builder
-        step = _Step(entries, masks)
-        while step.entries:
-            builder = builder or _Builder(fill)
-            if not builder.build(step):
-                builder = None
+        def job(entry: Any) -> _Job:
+            return _Job(entry.grammar, lambda timed: timed(lambda: fill([entry], masks)))
+
+        builders.build(_Step(map(job, entries), masks))
 
     replace(sgl.BaseGrammarObject, "fill_vocab_mask_batched", staticmethod(fill_within_allowances))
+
+
+def bound_tree_mask_time(module: Any, function: str) -> None:
+    """A verify step has a mask for each drafted token. `function` walks every sample's draft."""
+    jobs: list[_Job] = []
+    builders = _Builders()
+
+    @wrap(module, "traverse_tree")
+    def later(walk: Any, *args: Any, **options: Any) -> None:
+        *tree, grammar, masks = args
+        jobs.append(
+            _Job(
+                grammar, lambda timed: walk(*tree, _TimedGrammar(grammar, timed), masks, **options)
+            )
+        )
+
+    @wrap(module, function)
+    def all_together(gather: Any, *args: Any, **kwargs: Any) -> Any:
+        masks, grammar = gather(*args, **kwargs)
+        step = _Step(jobs, masks)
+        jobs.clear()
+        builders.build(step)
+        return masks, grammar
 
 
 def is_given_up(grammar: Any) -> bool:

@@ -19,8 +19,11 @@ def tell_special_tokens(sgl: Sglang, directory: str) -> None:
     def written_first(describe: Any, scheduler: Any) -> Any:
         tokenizer = require(scheduler, "tokenizer")
         draft = Path(directory, f"{_FILE}-{os.getpid()}")
-        draft.write_text(json.dumps({name: getattr(tokenizer, name, None) for name in _NAMES}))
-        draft.replace(Path(directory, _FILE))
+        text = json.dumps({name: getattr(tokenizer, name, None) for name in _NAMES})
+        # A restart seldom has anything new to write, and so needs no room on the disk.
+        if json.dumps(read_special_tokens(directory)) != text:
+            draft.write_text(text)
+            draft.replace(Path(directory, _FILE))
         return describe(scheduler)
 
 

@@ -35,7 +35,11 @@ Outcome = tuple[bool, str]
 
 
 def guard_updates(sgl: Sglang, args: Any, reply_address: str) -> None:
-    models = _Models(sgl, is_decode=args.disaggregation_mode == "decode")
+    models = _Models(
+        sgl,
+        is_decode=args.disaggregation_mode == "decode",
+        drafts_are_apart=args.speculative_draft_model_path not in (None, args.model_path),
+    )
 
     @wrap(sgl.SchedulerWeightUpdaterManager, "update_weights_from_disk")
     def together(update: Any, updater: Any, request: Any) -> Any:
@@ -71,7 +75,9 @@ def guard_updates(sgl: Sglang, args: Any, reply_address: str) -> None:
 class _Models:
     """A scheduler's model, and its draft models."""
 
-    def __init__(self, sgl: Sglang, *, is_decode: bool) -> None:
+    def __init__(self, sgl: Sglang, *, is_decode: bool, drafts_are_apart: bool) -> None:
+        """A draft model is apart unless it came with the target's checkpoint, as for MTP."""
+        self._drafts_are_apart = drafts_are_apart
         self._sgl = sgl
         self._is_decode = is_decode
         # The headers of what each last loaded. Its folder may since have been written over.
@@ -156,8 +162,9 @@ class _Models:
 
         target = updater.tp_worker.model_runner
         drafts = [runner for _, runner in updater._select_runners("draft")]
-        for draft in drafts:
-            # SGLang would load the target's folder into it. Old weights cost it only its speed.
+        # SGLang would load the target's folder into them. Old weights cost a draft only its speed.
+        self._left_out = list(drafts) if self._drafts_are_apart else []
+        for draft in () if self._drafts_are_apart else drafts:
             cause = self.misfit(draft, request)
             # Random weights are not worth keeping, and do not show what it shares with the target.
             if cause and (draft.model in self._served or not cause.startswith(LEAVES)):

@@ -1,5 +1,6 @@
 """Takes each run of the engine through its states, by what the engine and the workers report."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -8,13 +9,23 @@ from smg_grpc_servicer.control.wanted import Actual, Wanted
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.health.engine_run import Incident
 from smg_grpc_servicer.health.lifecycle import Lifecycle
+from smg_grpc_servicer.health.time_limits import TimeLimits, time_limits, usual_seconds
 from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.ipc.batch_record import BatchRecords
 from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.link import Link
-from smg_grpc_servicer.ipc.reports import EngineLoaded, EngineReport, EngineRestored, Warmed
+from smg_grpc_servicer.ipc.reports import (
+    EngineLoaded,
+    EngineReport,
+    EngineRestored,
+    KeepsRecord,
+    Warmed,
+)
 from smg_grpc_servicer.supervisor.engine.reconciler import Reconciler
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.weights.digests import Digests
+
+logger = logging.getLogger(__name__)
 
 
 class Runs:
@@ -35,6 +46,7 @@ class Runs:
         self.wanted = Wanted(self._digests.id_of)
         # What the newest engine has begun to load.
         self.reading = Files()
+        self.records = BatchRecords()
         # While the current run has a loaded engine: its first word, its link and its reconciler.
         self._current: tuple[EngineLoaded, Link, Reconciler] | None = None
 
@@ -50,6 +62,30 @@ class Runs:
     def manager_link(self) -> Link | None:
         return self._current[1] if self._current else None
 
+    @property
+    def limits(self) -> TimeLimits:
+        facts = self._current[0].facts if self._current else self._pool.facts
+        return time_limits(
+            self._instance.settings,
+            self._lifecycle,
+            is_in_a_pair=facts is not None and facts.disaggregation != "null",
+            is_updated=self._is_updated,
+        )
+
+    @property
+    def usual_seconds(self) -> float:
+        return usual_seconds(self._lifecycle, is_updated=self._is_updated)
+
+    @property
+    def _is_updated(self) -> bool:
+        return bool(self.wanted.weights and self.wanted.weights.update)
+
+    def on_record(self, record: KeepsRecord) -> None:
+        try:
+            self.records.open(record.path, record.dp_rank)
+        except OSError as error:
+            logger.warning("a request that ends the engine could not be found: %s", error)
+
     def on_loaded(self, link: Link, loaded: EngineLoaded) -> None:
         def fail(error: BaseException) -> None:
             self._on_failure(one_line(error))
@@ -60,6 +96,7 @@ class Runs:
                 lifecycle.run, self.wanted, loaded, self._pool, self._on_change, fail
             )
             self._current, self.reading = (loaded, link, reconciler), loaded.files
+            link.send(self.limits)
             reconciler.start(self._instance.manager_socket, self._instance.settings.stall_timeout)
 
     def on_report(self, report: EngineReport) -> None:
@@ -95,13 +132,14 @@ class Runs:
             event = steps.due_event(
                 *(run, self.wanted, reconciler.actual),
                 are_warm=pool.all_warm,
-                have_resumed=not (pool.held or pool.trying),
+                have_tried=not pool.trying,
+                have_resumed=not pool.held,
             )
             if event is None:
                 return
             self._lifecycle.on(event, now)
             if event == "restored":
-                pool.gain_engine(EngineRestored(run.number, loaded.facts))
+                pool.gain_engine(EngineRestored(run.number, loaded.facts, self.limits.warmup))
             elif event == "warmed":
                 link.send(Warmed())
 

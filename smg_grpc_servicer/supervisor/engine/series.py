@@ -30,11 +30,29 @@ class _Ledger(NamedTuple):
 
 
 class EngineSeries:
-    """`folder_of` and `retire` are for one thread. `collect` may run beside them, in another."""
+    """`collect` may run in a thread of its own, beside the other methods."""
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._ledger = _Ledger([], {})
+        # By run, what its folder has had: each folder, and a descriptor of each file.
+        self._kept: dict[int, dict[str, int | None]] = {}
+
+    def restore(self) -> None:
+        """Puts back what a cleaner of old files has removed. Its writers have it mapped still."""
+        for run in self._ledger.runs:
+            kept = self._kept.setdefault(run, {str(self._folder(run)): None})
+            with contextlib.suppress(OSError):
+                for path, file in kept.items():
+                    if file is None:
+                        os.makedirs(path, exist_ok=True)
+                    elif not os.path.lexists(path):
+                        os.symlink(f"{os.path.realpath('/proc/self')}/fd/{file}", path)
+                for folder, _, _ in os.walk(self._folder(run)):
+                    kept.setdefault(folder)
+                for path in self._files(run):
+                    if path not in kept:
+                        kept[path] = os.open(path, os.O_RDONLY)
 
     def folder_of(self, run: int) -> str:
         """Make the run's PROMETHEUS_MULTIPROC_DIR."""
@@ -45,11 +63,14 @@ class EngineSeries:
 
     def retire(self, run: int) -> None:
         """Once the run's processes are gone. Its gauges end, and its counts stay in the sums."""
+        self.restore()
         retired, runs = self._ledger
         if run in runs:
             retired = _summed([*retired, *self._counts(run, runs[run])])
             self._ledger = _Ledger(retired, {each: runs[each] for each in runs if each != run})
         shutil.rmtree(self._folder(run), ignore_errors=True)
+        for file in filter(None, self._kept.pop(run, {}).values()):
+            os.close(file)
 
     def collect(self, run: int) -> Iterable[Metric]:
         """The gauges of this run, and the counters and histograms of every run so far."""

@@ -15,6 +15,7 @@ from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.waiting import wait_for
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
+from smg_grpc_servicer.worker.requests.held import Held
 from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint
 from smg_grpc_servicer.worker.requests.request_log import Record
 from smg_grpc_servicer.worker.requests.responses import write_responses
@@ -39,6 +40,7 @@ class Inference:
         # Half of a prefill/decode request is in its peer, which we cannot rewind.
         self._keeps = settings.restarts_allowed(facts.nodes) > 0 and facts.disaggregation == "null"
         self._validator: Revalidator | None = None
+        self.held = Held(settings.max_paused_requests)
         self._settings = settings
         self._streams = streams
         self._tally = tally
@@ -91,13 +93,10 @@ class Inference:
         )
 
     async def send_again(self, stream: Stream, work: Generate | Embed) -> None:
-        """Raises RequestError if this engine has less room than the last, and too little."""
-        if isinstance(work, Generate) and self.facts.max_sequence_tokens:
-            room = self.facts.max_sequence_tokens - len(work.input_ids)
-            if work.sampling["max_new_tokens"] > room:
-                if room <= max(work.sampling["min_new_tokens"], *stream.token_counts()):
-                    raise RequestError("UNAVAILABLE", "the engine restarted with a smaller cache")
-                work.sampling["max_new_tokens"] = room
+        """Raises RequestError. A copy of it may have been convicted while it waited."""
+        if self.is_quarantined(work):
+            raise blamed()
+        self._fit(work, stream.token_counts())
         await wait_for(lambda: not self._streams.is_backed_up)
         if work.images is not None:
             await self._images.prepare(work.images, work.samples)
@@ -106,6 +105,17 @@ class Inference:
         elif work.images is not None:
             remove_segments(work.images.segments)
 
+    def is_quarantined(self, work: Generate | Embed) -> bool:
+        return bool(self.quarantined) and fingerprint(work) in self.quarantined
+
+    async def open_own(self, work: Generate | Embed) -> Stream:
+        """For a trial. The caller must close the stream. Raises RequestError."""
+        progress = work.progress if isinstance(work, Generate) else None
+        self._fit(work, [len(each or ()) for each in progress or [[]]])
+        if work.images is not None:
+            await self._images.prepare(work.images, work.samples)
+        return self._streams.open(work)
+
     def _keep(
         self, request: pb.GenerateRequest | pb.EmbedRequest, work: Generate | Embed
     ) -> Kept | None:
@@ -113,7 +123,7 @@ class Inference:
             return None
         if self._validator is None or self._validator.facts is not self.facts:
             self._validator = Revalidator(self.facts, self._settings.max_output_mib << 20)
-        return Kept(request, work.images, self._validator)
+        return Kept(request, work, self.facts, self._validator)
 
     @contextlib.asynccontextmanager
     async def _running(
@@ -126,7 +136,7 @@ class Inference:
     ) -> AsyncIterator[Stream]:
         if record is not None:
             record.note_work(work)
-        work.trace_headers = trace_headers
+        streams, work.trace_headers = self._streams, trace_headers
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
         counted = 0 if work.is_warmup else work.samples
@@ -140,9 +150,9 @@ class Inference:
                     self._tally.stats.count_images(transport)
             if isinstance(work, Generate):
                 check_copies(work)
-            if self.quarantined and counted and fingerprint(work) in self.quarantined:
+            if counted and self.is_quarantined(work):
                 raise blamed()
-            stream = self._streams.open(work)
+            stream = self._open(work, can_wait=kept is not None)
             stream.kept = kept
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
@@ -150,13 +160,38 @@ class Inference:
                 yield stream
             finally:
                 if record is not None:
-                    record.note_stream(stream, [*map(self._streams.scheduler_ids, stream.attempts)])
-                self._streams.close(stream)
+                    attempts = range(len(stream.attempts) or 1)
+                    record.note_stream(stream, [streams.scheduler_ids(stream, n) for n in attempts])
+                self.held.remove(stream)
+                streams.close(stream)
         finally:
             self.in_flight -= counted
             if work.images is not None:
                 # No scheduler has heard of them.
                 remove_segments(work.images.segments)
+
+    def _open(self, work: Generate | Embed, *, can_wait: bool) -> Stream:
+        is_up = self._streams.manager.connected and self.held.may_resume
+        if can_wait and self._settings.queues_while_recovering and not is_up:
+            self.held.check_room(work.samples)
+            stream = self._streams.open_for_later(work)
+            self.held.add(stream)
+            remove_segments(work.images.segments if work.images else ())
+        else:
+            stream = self._streams.open(work)
+        if isinstance(work, Generate) and work.stream:
+            asked = work.sampling.get("stream_interval", self.facts.stream_interval)
+            stream.interval = asked if asked > self.facts.unstreamed_interval else 0
+        return stream
+
+    def _fit(self, work: Generate | Embed, made: list[int]) -> None:
+        """Raises RequestError if this engine has less room than the last, and too little."""
+        if isinstance(work, Generate) and self.facts.max_sequence_tokens:
+            room = self.facts.max_sequence_tokens - len(work.input_ids)
+            if work.sampling["max_new_tokens"] > room:
+                if room <= max(work.sampling["min_new_tokens"], *made):
+                    raise RequestError("UNAVAILABLE", "the engine restarted with a smaller cache")
+                work.sampling["max_new_tokens"] = room
 
     async def _make_room(self, samples: int) -> None:
         limit = self._settings.max_inflight_requests

@@ -18,18 +18,24 @@ _NO_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_pena
 class Kept:
     """The request as it came, since its list of token ids takes ten times as much."""
 
-    __slots__ = ("_images", "_message", "_validate", "suspicion")
+    __slots__ = ("_images", "_message", "_validate", "obstacle", "suspicion")
 
     def __init__(
-        self, request: Any, images: Images | None, validate: Callable[[bytes], Generate | Embed]
+        self,
+        request: Any,
+        work: Generate | Embed,
+        facts: EngineFacts,
+        validate: Callable[[bytes], Generate | Embed],
     ) -> None:
         """Takes from `request` what is not needed again, or is kept elsewhere."""
         request.ClearField("mm_inputs")
         if request.HasField("tokenized"):
             request.tokenized.ClearField("original_text")
         self._message: bytes = request.SerializeToString()
-        self._images = _shallow_copy(images)
+        self._images = _shallow_copy(work.images)
         self._validate = validate
+        # Known now, so that a crash needs no request parsed.
+        self.obstacle = why_not_continuable(work, facts)
         self.suspicion = _UNSUSPECTED
 
     def work(self) -> Generate | Embed:
@@ -65,11 +71,3 @@ def why_not_continuable(work: Generate | Embed, facts: EngineFacts) -> str:
     if is_penalized and facts.continues == "unpenalized":
         return f"SGLang {facts.sglang_version} cannot rebuild its penalties"
     return ""
-
-
-def tokens_held_back(work: Generate | Embed, facts: EngineFacts) -> int:
-    """The most that a scheduler makes before it sends any."""
-    if isinstance(work, Embed):
-        return 0
-    interval: int = work.sampling.get("stream_interval", facts.stream_interval)
-    return interval if work.stream else facts.unstreamed_interval

@@ -30,7 +30,7 @@ class Sample:
     __slots__ = (
         *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
         *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
-        *("is_continued", "dp_rank", "breaks"),
+        *("is_continued", "dp_rank", "breaks", "due_at"),
     )
 
     def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
@@ -51,6 +51,13 @@ class Sample:
         self.dp_rank: int | None = None
         # Where a chunk may end, in tokens and in bytes of `logprobs`: about once in each MiB.
         self.breaks: tuple[tuple[int, int], ...] = ()
+        self.due_at = 0
+
+    def is_due(self) -> bool:
+        """Under its stream's `interval`. The first token goes at once."""
+        if is_due := len(self.tokens) >= self.due_at:
+            self.due_at = len(self.tokens) + self.stream.interval
+        return is_due or self.finish is not None
 
 
 class Stream:
@@ -62,8 +69,11 @@ class Stream:
         self.attempts: list[Attempt] = []
         # Set if it can outlive its engine.
         self.kept: Kept | None = None
-        self.is_incremental = isinstance(work, Generate) and work.stream
-        self.is_counted = not work.is_warmup
+        self.id_prefix = work.id_prefix
+        self.is_incremental = isinstance(work, Generate) and work.stream and not work.is_replay
+        self.is_counted = not (work.is_warmup or work.is_replay)
+        # Tokens to gather for a chunk, where the client asks for more than a scheduler gathers.
+        self.interval = 0
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
         self.started_at = time.monotonic()
         self.first_token_at: float | None = None
@@ -165,11 +175,17 @@ class Streams:
         self._open[stream] = None
         return stream
 
+    def open_for_later(self, work: Generate | Embed) -> Stream:
+        """As `open`, but the first attempt is the caller's to start."""
+        stream = Stream(work, self.unread)
+        self._open[stream] = None
+        return stream
+
     def start_attempt(self, stream: Stream, work: Generate | Embed) -> None:
         """Under new keys, so that no late row of an earlier attempt is taken for this one's."""
+        work.trace_headers = stream.trace_headers
         if stream.attempts:
             work.is_retry, work.made_by = True, stream.made_by
-            work.trace_headers = stream.trace_headers
             if isinstance(work, Generate):
                 work.progress = stream.progress()
         work.key = self._next_key
@@ -183,7 +199,8 @@ class Streams:
 
     def suspend(self, stream: Stream) -> None:
         """Take it from the engine. Its client goes on waiting."""
-        if live := [key for key in stream.attempts[-1].keys if self._unfinished.pop(key, None)]:
+        keys = stream.attempts[-1].keys if stream.attempts else ()
+        if live := [key for key in keys if self._unfinished.pop(key, None)]:
             self.manager.send(Cancel(live))
 
     @property
@@ -199,13 +216,16 @@ class Streams:
     def live(self) -> list[Stream]:
         return [stream for stream in self._open if stream.is_live]
 
-    def scheduler_ids(self, attempt: Attempt) -> list[str]:
-        return [scheduler_id(self.serial, key) for key in attempt.keys]
+    def scheduler_ids(self, stream: Stream, attempt: int = -1) -> list[str]:
+        keys = stream.attempts[attempt].keys if stream.attempts else ()
+        return [scheduler_id(self.serial, key, stream.id_prefix) for key in keys]
 
     def abort(self, caller_id: str | None) -> None:
         """With the tokens that are here. None stands for all that an earlier engine has had."""
         for stream in self.live():
-            is_older = stream.attempts[0].run != self.run or not self.manager.connected
+            is_older = any(
+                each.run != self.run or not self.manager.connected for each in stream.attempts
+            )
             if is_older if caller_id is None else stream.caller_id == caller_id:
                 self.suspend(stream)
                 for sample in stream.samples:
@@ -297,6 +317,8 @@ class Streams:
                         attempt.weights = self.manager.gate.number_for(stream.lora_id)
                     if stream.is_counted:
                         self._count_tokens(sample, len(tokens), now)
+                if stream.interval and not sample.is_due():
+                    continue
                 is_sent = not stream.is_incremental or (
                     stream.waiter and stream.send_at_once and stream.send_at_once(sample)
                 )

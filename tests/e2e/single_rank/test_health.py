@@ -36,12 +36,14 @@ def test_a_long_chunked_prefill_stays_ready(server):
 
 
 def test_a_silent_decode_stays_ready(server):
-    stream = server.stream(tokens=1000, sampling={"stream_interval": 1000})
-    next(stream)
-    began = time.monotonic()
-    holds_until(lambda: server.check("readiness"), lambda: time.monotonic() - began > 2 * STALL)
-    assert server.states() == ["busy"]
-    stream.cancel()
+    # A scheduler gathers 50 tokens at most.
+    with server.fault(step_time=2 * STALL / 50):
+        stream = server.stream(tokens=1000, sampling={"stream_interval": 1000})
+        next(stream)
+        began = time.monotonic()
+        holds_until(lambda: server.check("readiness"), lambda: time.monotonic() - began > 2 * STALL)
+        assert server.states() == ["busy"]
+        stream.cancel()
 
 
 def test_freezing_an_idle_scheduler_fails_readiness_until_it_resumes(server):

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -33,6 +34,10 @@ def replace_the_forward():
             raise RuntimeError(wanted["raises"])
         if wanted.get("poison") in batch.input_ids.tolist():
             raise RuntimeError("poisoned")
+        if batch.batch_size > wanted.get("most_requests", math.inf):
+            raise RuntimeError("too many requests")
+        if len(batch.input_ids) > wanted.get("most_tokens", math.inf):
+            raise RuntimeError("too many tokens")
         if path := wanted.get("describes_gc_in"):
             Path(path).write_text(json.dumps([gc.get_freeze_count(), gc.get_threshold()[0]]))
         if path := wanted.get("counts_tokens_in"):
@@ -45,6 +50,11 @@ def replace_the_forward():
             output = real_forward(runner, batch, *args, **kwargs)
         if wanted.get("nan") and isinstance(output.logits_output, LogitsProcessorOutput):
             output.logits_output.next_token_logits.fill_(float("nan"))
+        if "nan_in_verify" in wanted and batch.forward_mode.is_target_verify():
+            # In the rows that follow one token, or in all.
+            token = wanted["nan_in_verify"]
+            rows = batch.input_ids >= 0 if token is None else batch.input_ids == token
+            output.logits_output.next_token_logits[rows] = float("nan")
         return output
 
     ModelRunner._forward_raw = forward
@@ -90,6 +100,29 @@ def disturb_updates():
 
     weight_updater.assert_weight_cache_inactive = check_or_refuse
     weight_updater.get_model_loader = find_a_loader
+
+
+def watch_batches_and_loads():
+    """Lists each step's requests, slows the load, and lets SGLang prefetch as beside a GPU."""
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.utils import weight_page_cache_prefetch as prefetch
+
+    run, load = Scheduler.run_batch, ModelRunner.load_model
+
+    def list_and_run(scheduler, batch, *args, **kwargs):
+        if path := script().get("lists_batches_in"):
+            with open(path, "a") as lines:
+                print(*(req.rid for req in batch.reqs), file=lines)
+        return run(scheduler, batch, *args, **kwargs)
+
+    def load_slowly(*args, **kwargs):
+        time.sleep(script().get("load_time", 0))
+        return load(*args, **kwargs)
+
+    Scheduler.run_batch, ModelRunner.load_model = list_and_run, load_slowly
+    prefetch._gpu_has_dedicated_memory = lambda: True
+    prefetch._read_through = lambda path, cancel: print(f"prefetching {path}", flush=True)
 
 
 def slow_the_storage():

@@ -136,7 +136,7 @@ def test_what_sglangs_launcher_takes():
 
 def test_sglangs_warmup_timeout_holds_unless_ours_is_given():
     assert parse(SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 1800
-    assert parse(SGLANG_WARMUP_TIMEOUT="-1").warmup_timeout == 600
+    assert parse(SGLANG_WARMUP_TIMEOUT="-1").warmup_timeout is None
     assert parse("--warmup-timeout", 5, SGLANG_WARMUP_TIMEOUT="1800").warmup_timeout == 5
 
 

@@ -71,7 +71,7 @@ class World:
         self.lifecycle, self.budget = Lifecycle(0), RestartBudget(3)
         self.wanted = Wanted(lambda files: f"id {contents(files)}" * (files in self.hashed))
         self.engine = self.actual = None
-        self.requests, self.are_warm = [], False
+        self.requests, self.are_warm, self.has_suspects = [], False, False
         # Each time that a request was started: on what, and what the server then reported.
         self.starts = []
 
@@ -83,7 +83,8 @@ class World:
 
     @property
     def verdicts(self):
-        return judge_services(self.lifecycle, [], admission.set_aside(self.wanted, self.actual))
+        reasons = admission.set_aside(self.lifecycle.run, self.wanted, self.actual)
+        return judge_services(self.lifecycle, [], reasons, queues=False)
 
     @property
     def refusal(self):
@@ -101,6 +102,7 @@ class World:
             while step := steps.begin_next_step(run, wanted, actual):
                 self.engine.under_way.append(step)
             workers = {"are_warm": self.are_warm, "have_resumed": not self.at("held")}
+            workers["have_tried"] = not self.has_suspects
             if not (event := steps.due_event(run, wanted, actual, **workers)):
                 break
             self.lifecycle.on(event, self.now)
@@ -128,9 +130,12 @@ class World:
             incident.met_an_admin_call = any(order for _, order in self.actual.busy.values())
             steps.end_run(self.wanted, self.actual, incident.cause)
         self.engine, self.actual, self.are_warm = None, None, False
+        self.has_suspects |= kind != "operator" and bool(self.at("runs"))
         for request in self.at("runs", "waits"):
             request.place = "held"
-        if incident.spends_a_restart and not self.budget.spend(self.now):
+        if incident.spends_a_restart and self.budget.can_spend(self.now):
+            self.budget.spend(self.lifecycle.run.number, self.now)
+        elif incident.spends_a_restart:
             self.lifecycle.fail("the restarts are used up", self.now)
             for request in self.at("held"):
                 request.end("UNAVAILABLE")
@@ -152,7 +157,12 @@ class World:
             steps.end_step(self.wanted, self.actual, step, self._take(step, outcome))
         elif run.state == "warming" and not self.are_warm:
             self.are_warm = True
-        elif run.is_warm and self.at("held"):
+        elif run.state == "trials":
+            replay = Embed(input_ids=[], is_replay=True)
+            assert not self.engine.is_paused
+            assert admission.at_the_gate(self.engine.gate, replay) != "waits"
+            self.has_suspects = False
+        elif run.is_past_trials and self.at("held"):
             self.send(self.at("held")[0])
         else:
             return False

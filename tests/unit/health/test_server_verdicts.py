@@ -29,7 +29,7 @@ class Story:
             self.reported_at = self.now if manager else self.reported_at
             self.progress_at = self.now if manager and rank else self.progress_at
             self.watch.tick(self.reported_at, self.now)
-            self.watch.saw_workers(self.lifecycle, self.now, can_serve=workers)
+            self.watch.saw_workers(self.lifecycle, self.now, can_serve=workers, can_queue=False)
         return self
 
     def judge(self):

@@ -226,7 +226,7 @@ def test_rank_states(story):
     assert reason in verdict.reason
 
 
-EVENTS = {"warming": ("loaded", "restored"), "serving": ("warmed", "resumed")}
+EVENTS = {"warming": ("loaded", "restored"), "serving": ("warmed", "tried", "resumed")}
 
 
 def lifecycle_through(*phases):
@@ -262,7 +262,7 @@ SERVED = ("warming", "serving")
 )
 def test_service_verdicts(phases, trouble, passing):
     verdicts = judge_services(
-        lifecycle_through(*phases), [Trouble(trouble, "why")] if trouble else [], []
+        lifecycle_through(*phases), [Trouble(trouble, "why")] if trouble else [], [], queues=False
     )
     assert verdicts.pop(SCHEDULER_SERVICE) == verdicts["readiness"]
     assert {service for service, verdict in verdicts.items() if verdict.serving} == passing

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import msgspec
@@ -6,8 +7,8 @@ from smg_grpc_proto.generated import common_pb2 as pb
 
 from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.calls import KvBatch
+from smg_grpc_servicer.kv.translation import event_batch
 from smg_grpc_servicer.manager.kv_history import KvHistory
-from smg_grpc_servicer.worker.kv_events import event_batch
 
 
 def payload(*events):
@@ -74,8 +75,11 @@ async def snapshot_after(*events):
     history = KvHistory(kept_bytes=1000, first_number=1000)
     for published, batch in enumerate([*map(payload, events), *[payload()] * 10]):
         history.append(0, published, batch)
-    page = await history.read(history.subscribe(0).kv_position)
-    return history, page, [event_batch(batch) for batch in page.kv_batches]
+    page, chunks = history.subscribe(0), []
+    while page.kv_position < 0:
+        page = await history.read(page.kv_position)
+        chunks += map(event_batch, page.kv_batches)
+    return history, page, chunks
 
 
 async def test_a_wrapped_history_gives_the_live_blocks_with_parents_first():
@@ -101,7 +105,7 @@ async def test_a_wrapped_history_gives_the_live_blocks_with_parents_first():
 
 
 async def test_a_large_snapshot_comes_in_chunks_that_the_router_takes_and_is_not_resumed():
-    history, _, chunks = await snapshot_after(stored(list(range(1, 40_001))))
+    history, _, chunks = await snapshot_after(stored(list(range(1, 80_001))))
     assert [(each.snapshot.index, each.snapshot.count) for each in chunks] == [
         (0, 3),
         (1, 3),
@@ -110,7 +114,7 @@ async def test_a_large_snapshot_comes_in_chunks_that_the_router_takes_and_is_not
     assert [each.sequence_number for each in chunks] == [1008, 1009, 1010]
     assert max(each.ByteSize() for each in chunks) < 1 << 20
     blocks = [b.block_hash for each in chunks for e in each.events for b in e.stored.blocks]
-    assert blocks == list(range(1, 40_001))
+    assert blocks == list(range(1, 80_001))
     assert history.seek(1010).kv_position == 11
     with pytest.raises(RequestError, match="not in this server's history"):
         history.seek(1009)
@@ -127,3 +131,15 @@ async def test_a_page_of_history_costs_the_same_wherever_it_lies():
         ].sequence == cursor + 1
     # Copying the unread part for each page takes several seconds.
     assert time.process_time() - began < 0.5
+
+
+async def test_subscribers_share_one_snapshot_until_the_history_has_moved_on():
+    history, _, _ = await snapshot_after(stored(list(range(1, 80_001))))
+    start = history.subscribe(0).kv_position
+    first, second = await asyncio.gather(history.read(start), history.read(start))
+    assert first.kv_batches[0] is second.kv_batches[0]
+    for published in range(11, 20):
+        history.append(0, published, payload())
+    assert (await history.read(start)).kv_batches[0].sequence == first.kv_batches[0].sequence + 9
+    with pytest.raises(RequestError, match="fell behind a snapshot"):
+        await history.read(first.kv_position)

@@ -1,11 +1,18 @@
 """The decisions of a recovery, on an injected clock."""
 
+import os
 import tracemalloc
 
 import pytest
 
-from smg_grpc_servicer.ipc.batch_record import BatchRecord, read_batches
-from smg_grpc_servicer.recovery.policy import Quarantine, RestartBudget, Suspicion, fate
+from smg_grpc_servicer.ipc.batch_record import BatchRecord, BatchRecords, InHand
+from smg_grpc_servicer.recovery.policy import (
+    Quarantine,
+    RestartBudget,
+    Size,
+    Suspicion,
+    tokens_to_replay,
+)
 from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint, why_not_continuable
 from smg_grpc_servicer.worker.validation import Revalidator, validate_generate
 from tests.scripted.engine import scripted_facts
@@ -18,10 +25,24 @@ def work(*args, **fields):
     return validate_generate(generate_request(*args, **fields), FACTS, 1 << 20)
 
 
+def spent(budget, run, now):
+    if can := budget.can_spend(now):
+        budget.spend(run, now)
+    return can
+
+
 def test_restarts_come_back_an_hour_after_each():
-    budget = RestartBudget(2)
-    assert [budget.spend(at) for at in (0, 100, 3599, 3600, 3699, 3700)] == [1, 1, 0, 1, 0, 1]
-    assert not RestartBudget(0).spend(0)
+    budget, times = RestartBudget(2), (0, 100, 3599, 3600, 3699, 3700)
+    assert [spent(budget, run, at) for run, at in enumerate(times)] == [1, 1, 0, 1, 0, 1]
+    assert not RestartBudget(0).can_spend(0)
+
+
+def test_restarts_that_led_to_a_conviction_come_back_and_no_others():
+    budget = RestartBudget(3)
+    assert all(spent(budget, run, 0) for run in range(3))
+    budget.excuse([1, 2])
+    assert (budget.can_spend(0), budget.left(0)) == (True, 0)
+    assert (budget.give_back(), budget.left(0), budget.give_back()) == (2, 2, 0)
 
 
 def test_a_quarantine_ends_after_an_hour():
@@ -30,45 +51,52 @@ def test_a_quarantine_ends_after_an_hour():
     assert (quarantine.current(3609), quarantine.current(3610)) == ([b"a"], [])
 
 
-def failures_until_blamed(*, in_batch, killed):
-    """Of a request that ends the engine at its fifth token, every time."""
-    suspicion = Suspicion()
-    for failures in range(1, 10):
-        on_trial = suspicion.calls_for_a_trial(5)
-        suspicion = suspicion.after_failure(5, 6, in_batch=in_batch, killed=killed)
-        if fate(suspicion, 5, on_trial=on_trial, has_sent=True, releases_unsent=True) == "blame":
-            return failures
-    return None
+AT_50 = {0: InHand(0, 48, [7, 8])}
 
 
-@pytest.mark.parametrize(
-    ("in_batch", "killed", "failures"),
-    [(True, False, 2), (True, True, 3), (False, False, 3), (False, True, None)],
-)
-def test_a_culprit_is_found_within_three_restarts(in_batch, killed, failures):
-    assert failures_until_blamed(in_batch=in_batch, killed=killed) == failures
+def test_a_kill_convicts_only_the_second_time():
+    nominated = Suspicion().after_failure(0, 48, AT_50, ())
+    killed_once = nominated.after_failed_trial(1, is_lone_kill=True)
+    beside_another = nominated.after_failed_trial(1, is_lone_kill=False)
+    verdicts = [
+        each.is_convicted_by(killed=True) for each in (nominated, beside_another, killed_once)
+    ]
+    assert verdicts == [False, False, True]
+    assert (nominated.is_convicted_by(killed=False), killed_once.runs) == (True, (0, 1))
 
 
 def test_getting_past_the_failure_clears_a_request():
-    suspicion = Suspicion().after_failure(0, 50, in_batch=True, killed=False)
-    assert [suspicion.stands(tokens) for tokens in (50, 57, 58)] == [True, True, False]
-    assert suspicion.after_failure(58, 59, in_batch=True, killed=False).strikes == 1
+    suspicion = Suspicion().after_failure(0, 0, AT_50, ())
+    assert [suspicion.stands(tokens) for tokens in (0, 58, 59)] == [True, True, False]
+    assert [suspicion.after_failure(1, at, {}, ()).runs for at in (58, 59)] == [(0, 1), (1,)]
+
+
+def test_a_request_in_no_batch_is_a_suspect_after_two_failures_that_nothing_explains():
+    once = Suspicion().after_failure(0, 0, {}, ())
+    assert not once.stands(0)
+    assert [once.after_failure(2, 0, {}, runs).stands(0) for runs in ((), (0, 1))] == [True, False]
 
 
 @pytest.mark.parametrize(
-    ("in_batch", "has_sent", "releases", "expected"),
+    ("in_hand", "expected"),
     [
-        (False, False, True, "release"),
-        (True, False, True, "hold"),
-        (False, True, True, "hold"),
-        (False, False, False, "hold"),
+        (None, [1, 2]),
+        (InHand(0, 0, []), [1, 2]),
+        (InHand(0, 3, [4, 5]), [1, 2, 3, 4]),
+        (InHand(0, 2, [3, 4, 5]), [1, 2, 3, 4]),
+        (InHand(0, 4, []), [1, 2, 3]),
+        (InHand(0, 4, [5, 6]), [1, 2, 3, 0, 5]),
     ],
 )
-def test_who_is_released(in_batch, has_sent, releases, expected):
-    suspicion = Suspicion().after_failure(0, 1, in_batch=in_batch, killed=False)
-    assert (
-        fate(suspicion, 0, on_trial=False, has_sent=has_sent, releases_unsent=releases) == expected
-    )
+def test_a_replay_begins_one_token_before_the_noted_position(in_hand, expected):
+    assert tokens_to_replay([1, 2, 3], in_hand) == expected
+
+
+def test_a_blank_vouches_for_a_few_of_its_rank_that_are_not_larger():
+    blank = Size(0, 1, 1000)
+    others = [Size(0, 1, 1001), Size(0, 1, 499), Size(1, 1, 1000), Size(0, 2, 1000)]
+    assert not any(blank.vouches_for(each, 0) for each in others)
+    assert [blank.vouches_for(Size(0, 1, 500), since) for since in (7, 8)] == [True, False]
 
 
 def test_a_retry_has_its_requests_fingerprint_and_no_other_does():
@@ -93,16 +121,22 @@ def test_a_kept_request_takes_about_its_own_bytes():
     wanted, own_bytes = validate(request.SerializeToString()), request.ByteSize()
     request.tokenized.original_text = "of no use to a scheduler" * 100
     tracemalloc.start()
-    kept = Kept(request, None, validate)
+    kept = Kept(request, wanted, FACTS, validate)
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept.work() == wanted
     assert size < own_bytes + 256
 
 
-def test_a_shorter_record_replaces_a_longer_one(tmp_path):
-    record = BatchRecord(str(tmp_path), 1)
-    record.write([["a", "b"], ["b", "c"]])
-    assert sorted(read_batches(str(tmp_path))) == ["a", "b", "c"]
-    record.write([["d"]])
-    assert (read_batches(str(tmp_path), [1]), read_batches(str(tmp_path), [0])) == (["d"], [])
+def test_a_shorter_record_replaces_a_longer_one_and_a_torn_one_is_empty():
+    record, records = BatchRecord(), BatchRecords()
+    records.open(record.path, 1)
+    assert records.read() == {}
+    record.write({"a": (1, []), "b": (2, [3])})
+    assert records.read() == {"a": InHand(1, 1, []), "b": InHand(1, 2, [3])}
+    record.write({"d": (0, [])})
+    assert (list(records.read([1])), records.read([0])) == (["d"], {})
+    with open(record.path, "r+b") as file:
+        os.pwrite(file.fileno(), b"e", 10)
+    assert records.read() == {}
+    records.close()

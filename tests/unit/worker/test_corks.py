@@ -10,6 +10,11 @@ import pytest
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 
 
+@pytest.fixture(autouse=True)
+def whatever_earlier_tests_have_left_open(monkeypatch):
+    monkeypatch.setattr("smg_grpc_servicer.worker.corks._MOST_DESCRIPTORS", 1 << 16)
+
+
 def is_corked(port):
     """For each connection that the port has accepted."""
     states = []

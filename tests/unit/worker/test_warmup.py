@@ -55,7 +55,7 @@ async def test_the_lock_covers_the_requests_only_and_the_hook_precedes_the_freez
         note("hook")
 
     monkeypatch.setattr(gc, "freeze", lambda: note("freeze"))
-    runner = WarmupRunner(Settings(), lambda: None)
+    runner = WarmupRunner(Settings(), 600, lambda: None)
     await runner.run(
         SimpleNamespace(facts=scripted_facts(), generate=generate), [Step(0)], str(lock), hook
     )
@@ -74,7 +74,7 @@ async def test_status_names_what_ran_and_what_did_not(device):
             raise RequestError("INVALID_ARGUMENT", "no grammar backend")
 
     steps = plan_steps(facts, settings, engine_shapes=True) + feature_steps(facts, settings)
-    runner = WarmupRunner(settings, lambda: None)
+    runner = WarmupRunner(settings, 600, lambda: None)
     await runner.run(SimpleNamespace(facts=facts, generate=generate), steps, None, AsyncMock())
     progress = runner.progress()
     assert (progress.state, progress.steps_run[0]) == ("done", "1 x 8 tokens")

@@ -18,22 +18,33 @@ _STORED_TEXT_FIELDS = ("medium", "ownership", "session_id", "lora_name", "cache_
 
 
 def event_batch(batch: KvBatch) -> pb.KvEventBatch:
-    timestamp, events, *_ = msgspec.msgpack.decode(batch.payload)
-    message = pb.KvEventBatch(
-        sequence_number=batch.sequence, timestamp=timestamp, dp_rank=batch.dp_rank
-    )
+    message = pb.KvEventBatch(sequence_number=batch.sequence, dp_rank=batch.dp_rank)
     if batch.snapshot is not None:
+        message.MergeFromString(batch.payload)
         message.snapshot.CopyFrom(pb.KvSnapshotChunk(**msgspec.structs.asdict(batch.snapshot)))
+        return message
+    message.timestamp, events, *_ = msgspec.msgpack.decode(batch.payload)
     for position, event in enumerate(events):
-        event_id = 0 if batch.snapshot else ((batch.sequence << 24) + position) % 2**64
-        match event["type"]:
-            case "BlockStored":
-                message.events.add(event_id=event_id, stored=_stored(event))
-            case "BlockRemoved":
-                message.events.add(event_id=event_id, removed=_removed(event))
-            case "AllBlocksCleared":
-                message.events.add(event_id=event_id, cleared=pb.KvCacheCleared())
+        _add(message, event, ((batch.sequence << 24) + position) % 2**64)
     return message
+
+
+def encoded_for_a_snapshot(event: dict[str, Any], timestamp: float) -> bytes:
+    """A KvEventBatch. Several of them, joined, parse as one with all their events."""
+    message = pb.KvEventBatch(timestamp=timestamp)
+    _add(message, event, 0)
+    encoded: bytes = message.SerializeToString()
+    return encoded
+
+
+def _add(message: pb.KvEventBatch, event: dict[str, Any], event_id: int) -> None:
+    match event["type"]:
+        case "BlockStored":
+            message.events.add(event_id=event_id, stored=_stored(event))
+        case "BlockRemoved":
+            message.events.add(event_id=event_id, removed=_removed(event))
+        case "AllBlocksCleared":
+            message.events.add(event_id=event_id, cleared=pb.KvCacheCleared())
 
 
 def _stored(event: dict[str, Any]) -> pb.KvBlocksStored:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import starts, throughput, tricks
+from benchmarks import starts, throughput, trials, tricks
 from benchmarks.contenders import FLOOR, OFFLINE, OURS, PYTHON, RUST
 from benchmarks.scripted import HELD, SHAPES, flat_out
 
@@ -27,6 +27,7 @@ TARGETS = [
     (starts.RECOVERY, (starts.START, OURS), 1 / 3),
     (starts.RECOVERY, (starts.START, PYTHON), 1 / 5),
     (HELD, None, 1),
+    *((trials.steps(streams), None, 4) for streams in trials.STREAMS),
     ("front-end memory (MiB)", ("front-end memory (MiB)", PYTHON), 1),
     *((tricks.CPU, (tricks.CPU, f"without {trick}"), 0.9) for trick in tricks.TRICKS),
     (tricks.MEMORY, (tricks.MEMORY, "without heap trims"), 0.9),

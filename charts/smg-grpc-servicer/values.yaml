@@ -80,8 +80,8 @@ recovery:
   # Allowed in an hour; 0 turns them off. "auto" is 3, or 0 with several nodes, where no other
   # value works.
   engineRestarts: auto
-  # How long a request is held for a restart.
-  resumeTimeoutSeconds: 120
+  # How long a request is held for a restart. 0 means twice the restart's timeout.
+  resumeTimeoutSeconds: 0
   # How long a restart may take. 0 means twice the first start, and at least 120.
   restartTimeoutSeconds: 0
   # Shortens a restart, for about 0.7 GiB of host memory for each GPU and 0.7 GiB more.
@@ -89,6 +89,12 @@ recovery:
   # A stalled replica hands back requests that have sent nothing, for the router to retry.
   # "auto" is true with several replicas or autoscaling, so going from 1 to 2 replaces the pod.
   releaseOnStall: auto
+  # The pod stays ready through a restart, and new requests wait for it. "auto" is true for one
+  # replica with neither autoscaling nor a disaggregationMode.
+  queueWhileRecovering: auto
+  # SGLang's weight cache daemon keeps the weights on the GPUs, so that a restart need not load
+  # them. It runs in the server's container. Weight updates are refused beside it.
+  weightCache: false
 
 # Tell the router what each prefix cache holds. Without them, cache_aware routing estimates it.
 kvEvents:
@@ -315,6 +321,8 @@ monitoring:
     errorRatio: 0.05
     # This many within an hour.
     engineRestarts: 2
+    # This many within an hour, of those that led to a request's quarantine.
+    restartsGivenBack: 6
     # This many within 30 minutes.
     stalls: 3
     # For a replica that is cordoned or paused.

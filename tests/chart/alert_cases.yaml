@@ -113,6 +113,29 @@ SmgServicerRequestQuarantined:
            summary: A request crashed or hung the engine in a within the last 15 minutes.}
       20m: []
 
+SmgServicerManyCrashingRequests:
+  - series:
+      'smg_servicer_engine_restarts_given_back_total{pod="a"}': 0x39 2x39 4x39 6x240
+      'smg_servicer_engine_restarts_given_back_total{pod="twice"}': 0x39 2x39 4x280
+    firing:
+      29m: []
+      31m:
+        - {pod: a, severity: critical,
+           summary: Requests have cost a 6 engine restarts within the last hour.}
+      75m: []
+
+SmgServicerNodeSuspected:
+  - series:
+      # One scrape sees it, and the next is of a new container.
+      'smg_servicer_node_suspected{pod="a", node="gpu-7"}': 0x3 1 stale 0x260
+      'smg_servicer_node_suspected{pod="b", node="gpu-8"}': 0x265
+    firing:
+      45s: []
+      50m:
+        - {pod: a, node: gpu-7, severity: critical,
+           summary: "The engine in a kept failing with no request to blame, so check node gpu-7."}
+      65m: []
+
 SmgServicerOutOfRotation:
   - series:
       'smg_servicer_cordoned{pod="a"}': 1x250

@@ -41,6 +41,7 @@ def resolve(template, secret_value, node_rank=0):
     container, environment = container_of(template), {}
     # What a LeaderWorkerSet's controller adds to its pods.
     fields = {"metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']": str(node_rank)}
+    fields["spec.nodeName"] = "node-a"
     injected = {"LWS_LEADER_ADDRESS": "127.0.0.1"}
     for variable in container["env"]:
         match variable:

@@ -169,15 +169,33 @@ def test_recovery_follows_the_shape_of_the_fleet(values, restarts, releases):
         assert (settings.engine_restarts, settings.release_on_stall) == (restarts, releases)
 
 
+@pytest.mark.parametrize(
+    ("values", "queues"),
+    [
+        ({}, "on"),
+        ({"replicas": 2}, "off"),
+        ({"autoscaling": {"enabled": True}}, "off"),
+        ({"disaggregationMode": "decode"}, "off"),
+        ({"nodes": 2}, "off"),
+        ({"recovery": {"engineRestarts": 0}}, "off"),
+        ({"recovery": {"queueWhileRecovering": False}}, "off"),
+        ({"replicas": 2, "recovery": {"queueWhileRecovering": True}}, "on"),
+    ],
+)
+def test_only_a_replica_that_is_alone_queues_while_it_recovers(values, queues):
+    assert settings_of(pod_templates(render(**values))[0]).queue_while_recovering == queues
+
+
 def test_the_other_recovery_values_default_as_the_server_does_and_reach_it():
     def chosen(settings):
         fields = ("resume_timeout", "restart_timeout", "standby", "open_admin")
+        fields += ("weight_cache_mode", "warmup_timeout", "control_timeout")
         return [getattr(settings, field) for field in fields]
 
     assert chosen(settings_of(*pod_templates(render()))) == chosen(Settings())
     recovery = {"resumeTimeoutSeconds": 7, "restartTimeoutSeconds": 2_000_000, "standby": False}
-    [template] = pod_templates(render(recovery=recovery, openAdmin=True))
-    assert chosen(settings_of(template)) == [7, 2_000_000, "off", "on"]
+    [template] = pod_templates(render(recovery=recovery | {"weightCache": True}, openAdmin=True))
+    assert chosen(settings_of(template)) == [7, 2_000_000, "off", "on", "daemon", None, None]
 
 
 def test_kv_events_in_extra_arguments_are_the_only_ones():

@@ -3,8 +3,28 @@
 from tests.chart.helm import pod_templates, render
 from tests.chart.kubelet import ScriptedContainer, loopback_values
 from tests.chart.prometheus import running_prometheus
+from tests.support.calls import failure
 from tests.support.server import run_cli
 from tests.support.waiting import holds_until, wait_until
+
+
+def test_an_engine_that_fails_on_its_own_raises_the_alert_on_its_node(tmp_path):
+    monitoring = {
+        "podMonitor": {"enabled": True},
+        "alerts": {"enabled": True},
+        "intervalSeconds": 2,
+    }
+    objects = render(**loopback_values(), monitoring=monitoring)
+    with (
+        ScriptedContainer(tmp_path, *pod_templates(objects), script={"crashes_above": 100}) as pod,
+        running_prometheus(tmp_path, objects) as prometheus,
+    ):
+        pod.wait_ready()
+        wait_until(lambda: prometheus.query("count_over_time(up[1m]) >= 2"), 30)
+        assert failure(pod.stream, [1] * 200)[0] == "UNAVAILABLE"
+        assert pod.wait_exit() == 3
+        wait_until(lambda: "SmgServicerNodeSuspected" in prometheus.firing())
+        assert prometheus.query('ALERTS{alertname="SmgServicerNodeSuspected", node="node-a"}')
 
 
 def test_without_restarts_a_hang_fails_liveness_and_a_cordon_does_not(tmp_path):

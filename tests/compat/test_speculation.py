@@ -139,6 +139,9 @@ def test_requests_that_fill_the_context_and_the_cache_end_whole(server):
 
 
 def test_an_unstreamed_request_gives_its_tokens_up_as_it_goes(server, expected):
+    # The worker reports its counts a moment late.
+    assert failure(server.stream, [])[0] == "INVALID_ARGUMENT"
+    wait_until(lambda: "INVALID_ARGUMENT" in server.scrape())
     made = server.metric("tokens_total", kind="generated")
     with server.fault(step_time=0.02):
         stream = server.stream(PROMPT, 230, stream=False, request_id="mine")

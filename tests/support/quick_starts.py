@@ -9,7 +9,7 @@ MODULES = (
     *("bert", "clip", "gemma3_causal", "gemma3_mm", "gpt2", "llama", "llava", "mistral"),
     *("pixtral", "qwen2", "qwen2_vl", "qwen3", "qwen3_embedding", "siglip"),
     *("gemma4_mm", "gemma4_unified", "glm4v", "mllama4", "qwen2_5_vl", "qwen3_5", "qwen3_vl"),
-    *("kimi_k25", "minimax_m3_vl", "qwen3_vl_moe"),
+    *("kimi_k25", "llama_eagle", "minimax_m3_vl", "qwen3_vl_moe"),
 )
 
 

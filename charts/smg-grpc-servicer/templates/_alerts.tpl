@@ -69,6 +69,20 @@ SmgServicerRequestQuarantined:
   summary: A request crashed or hung the engine in {{ $pod }} within the last 15 minutes.
   expr: increase(smg_servicer_requests_quarantined_total{ {{- $job }}}[15m]) > 0
 
+# These never end a server, though each keeps all its requests waiting for a load.
+SmgServicerManyCrashingRequests:
+  severity: critical
+  summary: Requests have cost {{ $pod }} {{ $count }} engine restarts within the last hour.
+  expr: >-
+    round(increase(smg_servicer_engine_restarts_given_back_total{ {{- $job }}}[1h]))
+    >= {{ int $limits.restartsGivenBack }}
+
+# The server waits for one scrape before it exits. It looks back past the load that follows.
+SmgServicerNodeSuspected:
+  severity: critical
+  summary: The engine in {{ $pod }} kept failing with no request to blame, so check node {{ "{{ $labels.node }}" }}.
+  expr: max_over_time(smg_servicer_node_suspected{ {{- $job }}}[1h]) == 1
+
 # Neither has a time limit, and the GPUs stay taken.
 SmgServicerOutOfRotation:
   severity: warning

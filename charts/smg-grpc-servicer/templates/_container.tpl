@@ -118,6 +118,10 @@ volumeMounts:
 {{- /* Not a flag, so that `smg-servicer status` in the container finds the port too. */ -}}
 - {name: SMG_SERVICER_HEALTH_PORT, value: "{{ $v.ports.health }}"}
 - {name: HOME, value: /cache}
+- name: SMG_SERVICER_NODE_NAME
+  valueFrom:
+    fieldRef:
+      fieldPath: spec.nodeName
 {{- if gt (int $v.nodes) 1 }}
 - name: NODE_RANK
   valueFrom:

@@ -8,8 +8,19 @@
 {{- if kindIs "string" $release -}}
 {{- $release = or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) -}}
 {{- end -}}
+{{- $queue := $recovery.queueWhileRecovering -}}
+{{- if kindIs "string" $queue -}}
+{{- $hasOthers := or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) .Values.disaggregationMode -}}
+{{- $queue = and (not $hasOthers) (gt (int $restarts) 0) -}}
+{{- end -}}
 - --engine-restarts={{ int $restarts }}
-- --resume-timeout={{ int $recovery.resumeTimeoutSeconds }}
+- --queue-while-recovering={{ ternary "on" "off" $queue }}
+{{- if $recovery.weightCache }}
+- --weight-cache-mode=daemon
+{{- end }}
+{{- with $recovery.resumeTimeoutSeconds }}
+- --resume-timeout={{ int . }}
+{{- end }}
 {{- with $recovery.restartTimeoutSeconds }}
 - --restart-timeout={{ int . }}
 {{- end }}

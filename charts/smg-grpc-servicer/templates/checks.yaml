@@ -24,8 +24,17 @@
 {{- if gt (int $v.recovery.engineRestarts) 0 -}}
 {{- fail "recovery.engineRestarts must be 0 or auto when nodes is above 1: an engine on several nodes cannot restart in place" -}}
 {{- end -}}
+{{- if $v.recovery.weightCache -}}
+{{- fail "recovery.weightCache must be false when nodes is above 1: an engine on several nodes cannot restart in place" -}}
+{{- end -}}
 {{- if $v.minReadySeconds -}}
 {{- fail "minReadySeconds must be 0 when nodes is above 1: a LeaderWorkerSet has no such field" -}}
+{{- end -}}
+{{- end -}}
+
+{{- if eq (toString $v.recovery.queueWhileRecovering) "true" -}}
+{{- if or $v.disaggregationMode (gt (int $v.nodes) 1) (eq (toString $v.recovery.engineRestarts) "0") -}}
+{{- fail "recovery.queueWhileRecovering needs restarts in place, and no disaggregationMode" -}}
 {{- end -}}
 {{- end -}}
 
@@ -119,6 +128,7 @@
 {{- $settings := dict
   "--engine-restarts" "recovery.engineRestarts" "--resume-timeout" "recovery.resumeTimeoutSeconds"
   "--restart-timeout" "recovery.restartTimeoutSeconds" "--standby" "recovery.standby"
+  "--queue-while-recovering" "recovery.queueWhileRecovering"
   "--release-on-stall" "recovery.releaseOnStall" "--open-admin" "openAdmin" -}}
 {{- include "smg.checkFlags" (dict "value" "extraArgs" "args" $v.extraArgs "owned" (merge $owned $settings)) -}}
 {{- range $flag, $value := $settings -}}
@@ -130,6 +140,9 @@
 {{- end -}}
 {{- end -}}
 {{- range $v.extraArgs -}}
+{{- if and $v.recovery.weightCache (hasPrefix "--weight-cache-mode" (toString .)) -}}
+{{- fail "extraArgs has --weight-cache-mode, and recovery.weightCache sets it too: keep one" -}}
+{{- end -}}
 {{- if and $v.kvEvents.enabled (hasPrefix "--kv-events-config" (toString .)) -}}
 {{- fail "extraArgs has --kv-events-config, and kvEvents.enabled sets it too: keep one" -}}
 {{- end -}}

@@ -17,7 +17,7 @@ def speculate_on_a_cpu():
     PlainCpuPlatform.supports_speculative_algorithm = lambda platform, algorithm: True
     # It cannot be imported without the compiled kernels.
     sys.modules["sglang.kernels.ops.speculative.reconstruct_tree"] = SimpleNamespace(**KERNELS)
-    homes = ["mem_cache.allocation"]
+    homes = ["mem_cache.allocation", "managers.overlap_utils"]
     homes += [
         f"speculative.{name}"
         for name in ("eagle_utils", "eagle_worker_common", "ngram_worker", "spec_utils")
@@ -140,13 +140,17 @@ def top_k_renorm_prob(probs, top_ks):
     return kept / kept.sum(-1, keepdim=True)
 
 
+def gather_spec_extras(rows, *buffers):
+    return tuple(None if buffer is None else buffer[rows] for buffer in buffers)
+
+
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
         *(assign_req_to_token_pool_func, assign_extend_cache_locs_func, fill_bonus_tokens_func),
         *(assign_draft_cache_locs_contiguous_func, move_accept_tokens_to_target_kvcache),
         *(reconstruct_indices_from_tree_mask_func, build_tree_kernel_efficient_func),
-        *(assign_extend_cache_locs_uniform_func, top_k_renorm_prob),
+        *(assign_extend_cache_locs_uniform_func, top_k_renorm_prob, gather_spec_extras),
         *(verify_tree_greedy_func, tree_speculative_sampling_target_only),
     )
 }

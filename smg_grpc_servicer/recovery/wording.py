@@ -5,7 +5,7 @@ from smg_grpc_servicer.proto.status_pb2 import RecoveryStatus
 
 def describe_step(recovery: RecoveryStatus) -> str:
     if recovery.step == "trials":
-        return f"trials, with {recovery.suspects_untried} suspects to go"
-    if recovery.step_usual_seconds:
+        return f"trials (suspects left: {recovery.suspects_untried})"
+    if recovery.step_usual_seconds >= 1:
         return f"{recovery.step}, which should take about {recovery.step_usual_seconds:.0f} s"
     return recovery.step

@@ -90,12 +90,17 @@ def test_fifty_subscribers_share_a_snapshot_that_delays_no_token(start):
         pids = server.pids("manager") + server.pids("worker")
         return sum(psutil.Process(pid).memory_info().rss for pid in pids)
 
+    def is_a_load_record(encoded):
+        return common.KvEventBatch.FromString(encoded).load.load_only
+
     def blocks_in_a_snapshot():
         # As bytes: parsing them here would delay our own reading of the tokens.
         path = "/sglang.grpc.scheduler.SglangScheduler/SubscribeKvEvents"
         stream = server.connect().unary_stream(path)(b"", timeout=120)
         head = common.KvEventBatch.FromString(next(stream)).snapshot
-        assert all(len(next(stream)) > 1000 for _ in range(head.count - 1))
+        chunks = (each for each in stream if len(each) > 1000 or not is_a_load_record(each))
+        *_, last = itertools.islice(chunks, head.count - 1)
+        assert common.KvEventBatch.FromString(last).snapshot.index == head.count - 1
         stream.cancel()
         return head.blocks
 

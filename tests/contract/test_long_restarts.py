@@ -1,7 +1,6 @@
 """Restarts that take long, or meet a standby, a disk or a load that is not as it should be."""
 
 import contextlib
-import os
 import resource
 import shutil
 import socket
@@ -23,8 +22,6 @@ from tests.support.server import CLI, files_of, is_running, nothing_left_of, run
 from tests.support.waiting import holds_for, holds_until, wait_until
 
 QUEUE = ("--queue-while-recovering", "on")
-# tests/full has all that a worker takes.
-HELD = int(os.environ.get("HELD_PROMPTS", 400))
 
 
 def test_timeouts_follow_the_start_and_a_restart_tells_its_step(start):
@@ -177,9 +174,11 @@ def test_connections_leave_a_restart_its_descriptors(start, option):
 
 @pytest.mark.timed
 def test_long_prompts_are_held_and_sent_again_by_a_worker_that_goes_on_answering(start):
-    server = start(
-        "--stall-timeout", 1, "--hang-timeout", 900, "--no-journal", script={"admits": False}
-    )
+    hold_and_resend(start("--stall-timeout", 1, "--hang-timeout", 900, "--no-journal"), 400)
+
+
+def hold_and_resend(server, count):
+    server.script(admits=False, wait=False)
     prompt = [7] * 99_000
     request = pb.GenerateRequest(
         tokenized={"input_ids": prompt}, sampling_params={"max_new_tokens": 1}
@@ -189,14 +188,14 @@ def test_long_prompts_are_held_and_sent_again_by_a_worker_that_goes_on_answering
         response_deserializer=pb.GenerateResponse.FromString,
     )
     streams, encoded = [], request.SerializeToString()
-    while len(streams) < HELD:
-        streams += [generate(encoded) for _ in range(min(50, HELD - len(streams)))]
+    while len(streams) < count:
+        streams += [generate(encoded) for _ in range(min(50, count - len(streams)))]
         wait_until(lambda sent=streams: server.metric("requests_in_flight") == len(sent))
     server.kill()
     server.script(admits=True, prefill_chunk=100_000, wait=False)
 
     def has_resumed():
-        return server.metric("requests_resumed_total") == HELD
+        return server.metric("requests_resumed_total") == count
 
     holds_until(lambda: server.check("liveness", server.address), has_resumed, 600)
     first = expected_tokens(prompt, 1)

@@ -56,10 +56,12 @@ def test_a_kill_convicts_at_the_second_lone_trial(start):
 def test_a_failure_beside_a_trial_convicts_nobody(start):
     server = start(script={"step_time": 0.2})
     stream = begun(server, tokens=8)
-    server.script(crashes_on=4)
+    hold_the_next_load(server)
+    server.script(crashes_on=4, wait=False)
     wait_until(lambda: server.status().recovery.step == "loading", 30)
     # The replay is sent and lost, so the next failure finds it in no batch.
     server.script(crashes_on=None, loses_prefix="t", step_time=0, wait=False)
+    server.finish_loading()
     wait_until(lambda: server.journal("lost"), 30)
     assert server.status().recovery.suspects_untried == 1
     hold_the_next_load(server)

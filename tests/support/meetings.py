@@ -136,15 +136,16 @@ def test_a_pause_keeps_its_mode_through_a_crash_and_an_abort_ends_what_is_held(r
     assert rig.served() == 1
 
 
-def test_an_abort_ends_the_suspects_that_the_workers_still_hold(rig):
+def test_trials_under_a_pause_send_no_token_and_an_abort_ends_their_suspects(rig):
     server, streams = rig.server, [rig.begun(), rig.begun()]
     server.admin(calls.Pause("in_place"))
-    # Unlike SIGKILL, this makes them suspects, whose trials wait for the end of the pause.
-    restarts = server.status().recovery.restarts
+    wait_until(lambda: server.states() == ["paused"])
+    restarts, had = server.status().recovery.restarts, [each.tokens() for each in streams]
     os.kill(server.pids("scheduler")[0], signal.SIGUSR1)
     server.wait_restarts(restarts + 1)
     wait_until(lambda: server.states() == ["paused"], RESTART)
-    assert server.status().recovery.requests_held
+    assert "restart: trials" in server.log
+    assert [each.tokens() for each in streams] == had
     rig.update(1, abort_all_requests=True)
     assert [each.completes()[0].finish_reason for each in streams] == ["abort"] * 2
 

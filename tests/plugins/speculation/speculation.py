@@ -22,7 +22,8 @@ def speculate_on_a_cpu():
         f"speculative.{name}"
         for name in ("eagle_utils", "eagle_worker_common", "ngram_worker", "spec_utils")
     ]
-    for home in (importlib.import_module(f"sglang.srt.{name}") for name in homes):
+    homes = [f"srt.{name}" for name in homes] + ["kernels.ops.speculative.cache_locs"]
+    for home in (importlib.import_module(f"sglang.{name}") for name in homes):
         for name, kernel in KERNELS.items():
             if hasattr(home, name):
                 setattr(home, name, kernel)

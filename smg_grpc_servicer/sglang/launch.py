@@ -80,7 +80,7 @@ def cache_weights(instance: Instance) -> None:
     """Runs SGLang's weight cache daemon, for as long as that lasts."""
     version = _prepare_process(instance)
     sgl, server_args = _import_and_parse(instance, lambda but: None)
-    with _as_fatal("SGLang's weight cache daemon has failed"):
+    with _as_fatal(weight_cache.HAS_FAILED):
         _configure(sgl, server_args, instance, version)
         weight_cache.run(instance, server_args, Model(sgl, server_args, version))
 

@@ -4,6 +4,7 @@ An engine that finds no daemon loads a second copy from the disk. So the supervi
 before the daemon has said that it is ready.
 """
 
+import functools
 import importlib
 import os
 import threading
@@ -11,8 +12,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.ipc.reports import WeightsCached
+from smg_grpc_servicer.ipc.reports import EngineFailure, WeightsCached
 from smg_grpc_servicer.manager.notify import notify
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches.inner_sockets import keep_inner_sockets_local
@@ -20,6 +22,7 @@ from smg_grpc_servicer.sglang.patches.patching import replace, require
 from smg_grpc_servicer.sglang.versions import import_sglang
 from smg_grpc_servicer.weights.survey import as_loaded
 
+HAS_FAILED = "SGLang's weight cache daemon has failed"
 _MODULE = "sglang.srt.weight_cache.daemon"
 _READY_SUFFIX = ".ready"
 _LOOK_EVERY = 0.2
@@ -47,13 +50,18 @@ def run(instance: Instance, server_args: Any, model: Model) -> None:
 
     threading.Thread(target=tell_when_ready, daemon=True).start()
     daemon = importlib.import_module(_MODULE)
-    replace(daemon, "run_weight_cache_daemon", _run_one_rank)
+    replace(daemon, "run_weight_cache_daemon", functools.partial(_run_one_rank, instance))
     require(daemon, "launch_weight_cache_daemons")(server_args, timeout=_FOR_EVER)
 
 
-def _run_one_rank(server_args: Any, *args: Any) -> None:
+def _run_one_rank(instance: Instance, server_args: Any, *args: Any) -> None:
     """In a process of its own, where the module is as SGLang has it."""
     sgl = import_sglang()
     sgl.load_plugins()
     keep_inner_sockets_local(sgl.resolving_view(server_args))
-    importlib.import_module(_MODULE).run_weight_cache_daemon(server_args, *args)
+    try:
+        importlib.import_module(_MODULE).run_weight_cache_daemon(server_args, *args)
+    except Exception as error:
+        # SGLang's launcher would tell only the exit code.
+        notify(instance, EngineFailure(f"{HAS_FAILED}: {one_line(error)}"))
+        raise

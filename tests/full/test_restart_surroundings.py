@@ -80,11 +80,9 @@ def test_a_standby_whose_spare_is_frozen_gives_way_to_a_fresh_start(tmp_path):
         assert not is_running(standby)
 
 
-def test_sglangs_weight_cache_daemon_is_ready_first_and_outlives_the_engine(tmp_path):
+def test_sglangs_own_weight_cache_daemon_is_started_and_says_that_it_needs_a_gpu(tmp_path):
     flags = ("--model-path", tiny_llama(), "--weight-cache-mode", "daemon")
-    with FaultyServer(tmp_path, *flags, always={"step_time": 0.02}) as server:
-        daemon = server.wait_ready().pids("weight-cache")
-        assert {address.ip for address in server.inner_listeners()} <= {"127.0.0.1"}
-        assert outlives_a_kill(server, tiny_llama())
-        assert server.pids("weight-cache") == daemon
-        assert "falling back" not in server.log
+    with FaultyServer(tmp_path, *flags) as server:
+        assert server.wait_exit(180) == 1
+    assert "daemon requires an IPC-capable platform" in server.log.splitlines()[-1]
+    assert "Load weight" not in server.log

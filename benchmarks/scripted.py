@@ -70,9 +70,11 @@ def _kept_per_byte():
     request = generate_request(range(100_000, 101_000), 128, request_id="0" * 32)
     request.tokenized.original_text = "word" * 1000
     copies = [type(request).FromString(request.SerializeToString()) for _ in range(1000)]
-    validate = Revalidator(scripted_facts(vocab_size=150_000), 1 << 20)
+    facts = scripted_facts(vocab_size=150_000)
+    validate = Revalidator(facts, 1 << 20)
+    work = validate(request.SerializeToString())
     tracemalloc.start()
-    kept = [Kept(each, None, validate) for each in copies]
+    kept = [Kept(each, work, facts, validate) for each in copies]
     size = tracemalloc.get_traced_memory()[0] / len(kept)
     tracemalloc.stop()
     return size / request.ByteSize()

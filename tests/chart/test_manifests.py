@@ -9,7 +9,7 @@ import yaml
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.supervisor import ending, supervisor
+from smg_grpc_servicer.supervisor import shutdown, supervisor
 from tests.chart.helm import (
     CHART,
     EXAMPLES,
@@ -80,7 +80,7 @@ def test_every_pod_is_probed_on_the_port_that_its_server_opens():
 def test_the_grace_outlasts_the_slowest_shutdown(drain):
     [template] = pod_templates(render(drain=drain))
     settings = settings_of(template)
-    exits = ending._WORKER_GRACE + ending._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
+    exits = shutdown._WORKER_GRACE + shutdown._SCHEDULER_GRACE + supervisor._KILL_PATIENCE
     slowest = settings.drain_delay + settings.drain_timeout + exits
     assert slowest < template["spec"]["terminationGracePeriodSeconds"] < slowest + 10
 

@@ -11,6 +11,7 @@ import pytest
 
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.flags import SHARED_FLAGS
+from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang import flag_policy
 from smg_grpc_servicer.sglang.versions import import_sglang
 
@@ -84,9 +85,20 @@ def test_the_flags_that_a_refusal_names_are_the_routers():
 
 def test_restarts_are_refused_on_several_nodes(sgl):
     args = sgl.prepare_server_args(["--model-path", "m", "--nnodes", "2"])
-    flag_policy.check_restarts(args, 0)
-    with pytest.raises(FatalError, match="--engine-restarts needs a server on one node"):
-        flag_policy.check_restarts(args, 1)
+    flag_policy.check_restarts(args, Settings(engine_restarts=0))
+    for option, setting in (
+        ("--engine-restarts", {"engine_restarts": 1}),
+        ("--queue-while-recovering on", {"queue_while_recovering": "on"}),
+        ("--weight-cache-mode daemon", {"weight_cache_mode": "daemon"}),
+    ):
+        with pytest.raises(FatalError, match=f"{option} needs a server on one node"):
+            flag_policy.check_restarts(args, Settings(**setting))
+
+
+def test_no_side_of_a_pair_queues_through_a_restart(sgl):
+    args = sgl.prepare_server_args(["--model-path", "m", "--disaggregation-mode", "decode"])
+    with pytest.raises(FatalError, match="not for a prefill or decode server"):
+        flag_policy.check_restarts(args, Settings(queue_while_recovering="on"))
 
 
 def test_the_rust_server_is_refused():

@@ -33,7 +33,7 @@ def sgl():
 
 
 @pytest.fixture
-async def wire(sgl, tmp_path):
+async def wire(sgl, tmp_path, monkeypatch):
     """A request manager on SGLang's three sockets, with the test in the schedulers' place."""
     facts = scripted_facts(dp_size=2)
     names = ("scheduler_input_ipc_name", "detokenizer_ipc_name", "tokenizer_ipc_name")
@@ -55,7 +55,10 @@ async def wire(sgl, tmp_path):
     model = SimpleNamespace(
         args=args, tokenizer=None, position_processor=None, facts=lambda *_: facts
     )
-    engine = SglangEngine(SimpleNamespace(**vars(sgl) | unpublished), model, ports, settings)
+    # There is no supervisor to tell.
+    monkeypatch.setattr("smg_grpc_servicer.manager.notify.notify", lambda instance, message: None)
+    instance = Instance.new(settings)
+    engine = SglangEngine(SimpleNamespace(**vars(sgl) | unpublished), model, ports, instance)
     context = zmq.Context()
     sockets = {
         name: sgl.get_zmq_socket(

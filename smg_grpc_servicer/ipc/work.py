@@ -133,6 +133,8 @@ class Generate(Work, kw_only=True):
     progress: list[list[int] | None] | None = None
     # Each sample ends after at most this many more.
     further_tokens: int | None = None
+    # Requests with different keys share nothing in the prefix cache.
+    cache_key: str | None = None
 
     def sampling_of(self, sample: int) -> dict[str, Any]:
         if self.further_tokens is None:

@@ -103,6 +103,7 @@ class Inputs:
             "return_hidden_states": work.return_hidden_states and self._hidden_states_mode,
             "require_reasoning": work.require_reasoning,
             "custom_logit_processor": work.logit_processor,
+            "extra_key": work.cache_key,
         }
         if work.bootstrap is not None:
             fields["bootstrap_host"] = work.bootstrap.host

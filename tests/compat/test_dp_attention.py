@@ -1,5 +1,6 @@
 """DP attention's real loop, on two ranks. Only the forward is replaced."""
 
+import contextlib
 import time
 
 import pytest
@@ -110,7 +111,12 @@ def test_a_controller_that_raises_ends_the_server_with_its_cause(server):
     with nothing_left_of(server):
         server.inject(controller_raises="no route")
         began = time.monotonic()
-        holds_until(lambda: time.monotonic() - began < 3 * STALL, server.process.poll)
-    assert server.process.returncode == 1
+        holds_until(
+            lambda: time.monotonic() - began < 3 * STALL, lambda: not server.check("liveness")
+        )
+        # It waits for one more scrape, if it has had some.
+        with contextlib.suppress(OSError):
+            server.metric("node_suspected")
+        assert server.wait_exit() == 3
     cause = "error: data-parallel controller crashed: RuntimeError: no route; the 1 --engine-"
     assert cause in server.log.splitlines()[-1]

@@ -132,6 +132,9 @@ def _make_a_replay(work: Generate | Embed, suspect: Stream, facts: EngineFacts) 
     work.dp_rank = next((rank for rank in (*ranks, work.dp_rank) if rank is not None), 0)
     if isinstance(work, Generate):
         work.samples, work.further_tokens = len(samples), REPLAYED_TOKENS
+        if suspect.kept.obstacle or not all(each.tokens for each in unfinished):
+            # It will start over, and a cached prompt would change its usage and hidden states.
+            work.cache_key = "replay"
         if facts.continues != "none":
             work.progress = [tokens_to_replay(s.tokens, in_hand.get(s.index)) for s in samples]
 

@@ -51,11 +51,12 @@ test: install
 test-compat: install
 	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
 	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile -m patient tests/compat' \
-		'-m "not patient" tests/compat' -- $(ARGS)
+		'-m "not patient and not long" tests/compat' -- $(ARGS)
 
 # The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts.
 test-full: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/full $(ARGS)
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile tests/full' \
+		'-m long tests/compat' -- $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

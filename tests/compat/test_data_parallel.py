@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
@@ -80,6 +81,7 @@ def check_round_robin_ignores_probes(server):
     assert hits == [False, False, True]
 
 
+@pytest.mark.long
 def test_health_signals_an_update_a_restart_and_a_drain_without_a_tokenizer(tmp_path):
     flags = (*FLAGS, "--skip-tokenizer-init", "--drain-delay", 1, "--standby", "on")
     env = {"SGLANG_FORCE_STREAM_INTERVAL": "1000"}

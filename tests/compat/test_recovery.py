@@ -168,7 +168,9 @@ def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
     assert server.metric("requests_resumed_total") - resumed == 32
 
 
-@pytest.mark.parametrize("fault", [{"raises": "broken"}, {"blocks": True}], ids=str)
+@pytest.mark.parametrize(
+    "fault", [{"raises": "broken"}, pytest.param({"blocks": True}, marks=pytest.mark.long)], ids=str
+)
 def test_a_forward_that_fails(server, undisturbed, fault, tmp_path):
     quarantined = server.metric("requests_quarantined_total")
     readers, restarts = in_the_middle(server), server.status().recovery.restarts
@@ -204,6 +206,7 @@ def test_a_request_that_crashes_the_forward_is_found_among_16(server):
     assert "31337" not in server.log
 
 
+@pytest.mark.long
 def test_sigkill_behind_the_real_router(server, tmp_path):
     def ask(number):
         body = {"model": "tiny", "temperature": 0, "max_tokens": TOKENS, "ignore_eos": True}

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from smg_grpc_proto.generated import common_pb2 as common
 
 from tests.support.calls import failure
@@ -12,6 +13,7 @@ from tests.support.server import free_ports, nothing_left_of
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.long
 def test_the_watchdog_ends_a_replica_and_the_router_resyncs_with_the_next(tmp_path):
     port = free_ports()
     kv_events = json.dumps({"publisher": "zmq", "endpoint": f"ipc://{tmp_path}/kv"})

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.common_pb2 import FlushCacheRequest
 
@@ -20,6 +21,7 @@ def expected(model):
 
 
 @needs_unshare
+@pytest.mark.long
 def test_two_servers_that_are_both_pid_1_share_one_shm(tmp_path):
     def start(model):
         return Server(

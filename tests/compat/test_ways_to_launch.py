@@ -200,6 +200,7 @@ def test_both_continue_after_a_kill_but_for_penalties(launched):
             assert server.wait_exit() == 0
 
 
+@pytest.mark.long
 def test_sglang_serve_runs_us(installs, tmp_path):
     """The same command on 1.0.1 starts the server of test_llama_and_lora.py."""
     commands = [(folder / "sglang", "serve", "--model-type", "smg") for folder in installs.values()]

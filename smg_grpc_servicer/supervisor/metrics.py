@@ -59,7 +59,7 @@ def recovery_metrics(restarts: Restarts, pool: WorkerPool, shutdown: Shutdown) -
             "node_suspected",
             "1 if the server exits over failures that no request explains.",
             "node",
-            [(shutdown.node, shutdown.blames_the_machine)],
+            [(shutdown.node, shutdown.blamed_the_machine_at is not None)],
         ),
         _single("requests_resumed_total", "Requests taken up by a new engine.", pool.stats.resumed),
         _single(

@@ -45,7 +45,7 @@ class Shutdown:
         self._instance = instance
         self._settings = instance.settings
         self.node = self._settings.node_name or socket.gethostname()
-        self.blames_the_machine = False
+        self.blamed_the_machine_at: float | None = None
         # When the metrics were last asked for.
         self.scrapes: deque[float] = deque(maxlen=_SCRAPES_KEPT)
         self._monitor = monitor
@@ -76,15 +76,16 @@ class Shutdown:
             self._publish()
 
     def blame_the_machine(self, cause: str) -> None:
-        self.blames_the_machine |= not (self.is_stopping or self._lifecycle.failure)
+        if not (self.is_stopping or self._lifecycle.failure):
+            self.blamed_the_machine_at = time.monotonic()
         self.fail(f"{cause}, and no request is to blame: check node {quoted(self.node)}")
 
     async def outlast_a_scrape(self) -> None:
         """Only this process can raise the alert on its node. Any signal ends the wait."""
         gaps = [later - earlier for earlier, later in itertools.pairwise(self.scrapes)]
-        if self.blames_the_machine and gaps:
-            began, patience = time.monotonic(), min(1.5 * max(gaps), _LONGEST_WAIT_FOR_A_SCRAPE)
-            if await self.wait(lambda: self.scrapes[-1] > began, patience):
+        if (blamed_at := self.blamed_the_machine_at) and gaps:
+            patience = min(1.5 * max(gaps), _LONGEST_WAIT_FOR_A_SCRAPE)
+            if await self.wait(lambda: self.scrapes[-1] > blamed_at, patience):
                 await asyncio.sleep(_FOR_THE_REPLY)
 
     async def drained(self) -> None:
@@ -141,7 +142,7 @@ class Shutdown:
     def exit_code(self) -> int:
         """Raises FatalError with the cause of a failure."""
         if self._lifecycle.failure:
-            kind = UnsoundEngineError if self.blames_the_machine else FatalError
+            kind = UnsoundEngineError if self.blamed_the_machine_at else FatalError
             error = kind(self._lifecycle.failure)
             if self._lifecycle.has_served:
                 lost = self._pool.lost_requests

@@ -1,6 +1,5 @@
 """DP attention's real loop, on two ranks. Only the forward is replaced."""
 
-import contextlib
 import time
 
 import pytest
@@ -108,15 +107,17 @@ def test_an_update_beside_a_stream_and_a_restart(server):
 
 
 def test_a_controller_that_raises_ends_the_server_with_its_cause(server):
+    assert server.metric("node_suspected") == 0
+    holds_for(lambda: server.check("liveness"), STALL)
+    assert server.metric("node_suspected") == 0
     with nothing_left_of(server):
         server.inject(controller_raises="no route")
         began = time.monotonic()
         holds_until(
             lambda: time.monotonic() - began < 3 * STALL, lambda: not server.check("liveness")
         )
-        # It waits for one more scrape, if it has had some.
-        with contextlib.suppress(OSError):
-            server.metric("node_suspected")
+        # A server that has been scraped stays until a scrape has seen this.
+        assert server.metric("node_suspected") == 1
         assert server.wait_exit() == 3
     cause = "error: data-parallel controller crashed: RuntimeError: no route; the 1 --engine-"
     assert cause in server.log.splitlines()[-1]

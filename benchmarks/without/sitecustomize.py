@@ -28,6 +28,6 @@ def switch(number, frame):
 
 signal.signal(signal.SIGUSR1, switch)
 if os.environ.get("WITHOUT_TRIMS"):
-    from smg_grpc_servicer.worker.tuning import HeapTrimmer
+    from smg_grpc_servicer.rpc.tuning import HeapTrimmer
 
     HeapTrimmer.__init__ = HeapTrimmer.trim_if_grown = lambda self: None

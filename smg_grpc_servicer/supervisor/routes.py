@@ -21,9 +21,9 @@ from starlette.routing import Route
 from smg_grpc_servicer.control.catalog import CATALOG, Entry
 from smg_grpc_servicer.control.service import Perform
 from smg_grpc_servicer.errors import RequestError, invalid, one_line
+from smg_grpc_servicer.rpc import http
 from smg_grpc_servicer.rpc.auth import authorize
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.supervisor import http
 
 logger = logging.getLogger(__name__)
 

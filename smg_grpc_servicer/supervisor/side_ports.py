@@ -13,11 +13,11 @@ from smg_grpc_servicer.ipc.link import Link, listen
 from smg_grpc_servicer.proto.status_pb2 import ShmNamespace
 from smg_grpc_servicer.rpc.auth import guards
 from smg_grpc_servicer.rpc.board import Board
+from smg_grpc_servicer.rpc.connection_limiter import ConnectionLimiter
 from smg_grpc_servicer.rpc.health_service import HealthService
+from smg_grpc_servicer.rpc.http import HttpPort
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
-from smg_grpc_servicer.supervisor.connection_limiter import ConnectionLimiter
-from smg_grpc_servicer.supervisor.http import HttpPort
 from smg_grpc_servicer.supervisor.routes import Metrics, Routes
 
 _MOST_HEALTH_CLIENTS = 2048

@@ -39,6 +39,7 @@ from smg_grpc_servicer.rpc.health_service import HealthService
 from smg_grpc_servicer.rpc.server import build_server
 from smg_grpc_servicer.rpc.status_service import StatusService
 from smg_grpc_servicer.rpc.tls import Credentials
+from smg_grpc_servicer.rpc.tuning import HeapTrimmer, new_threads_do_not_preempt
 from smg_grpc_servicer.shm.describe import describe_shm
 from smg_grpc_servicer.shm.names import image_segment_prefix
 from smg_grpc_servicer.signals import ENDING_SIGNALS
@@ -53,7 +54,6 @@ from smg_grpc_servicer.worker.requests.holder import Holder
 from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
-from smg_grpc_servicer.worker.tuning import HeapTrimmer, new_threads_do_not_preempt
 from smg_grpc_servicer.worker.warmup import WarmupRunner
 from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps
 

@@ -11,8 +11,8 @@ import pytest
 from prometheus_client.core import GaugeMetricFamily
 
 from smg_grpc_servicer.ipc.calls import Cordon, Result
+from smg_grpc_servicer.rpc.http import HttpPort
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.supervisor.http import HttpPort
 from smg_grpc_servicer.supervisor.routes import Routes
 
 POST = b"POST /cordon HTTP/1.1\r\nHost: x\r\n"

@@ -13,7 +13,7 @@ import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from smg_grpc_servicer.supervisor.connection_limiter import ConnectionLimiter
+from smg_grpc_servicer.rpc.connection_limiter import ConnectionLimiter
 
 # Seconds for a request's head, and again for its body.
 CLIENT_PATIENCE = 10.0

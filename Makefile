@@ -10,7 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # The oldest generator we support, so that the stubs load on every supported runtime.
-STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 python scripts/generate_stubs.py
+STUBS := $(UV) run -q --isolated --no-project --with grpcio-tools==1.81.1 \
+	--with smg-grpc-proto==0.4.28 python scripts/generate_stubs.py
 # Runs pytest once for each quoted argument. ARGS has to select a test in one of the runs.
 PYTEST_RUNS := scripts/pytest_runs.py
 LIGHT := .tools/check

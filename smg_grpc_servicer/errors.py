@@ -19,7 +19,7 @@ Code = Literal[
     "UNAVAILABLE",
     "UNIMPLEMENTED",
 ]
-Trailers = tuple[tuple[str, str], ...]
+Trailers = tuple[tuple[str, str | bytes], ...]
 
 NEEDS_ONE_NODE = "needs a server on one node: several restart together only as a group"
 

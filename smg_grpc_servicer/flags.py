@@ -1,4 +1,4 @@
-"""The flags of `serve` that we act on. All others go to SGLang."""
+"""The flags of `serve` that we act on, and those of `relay`. Others of `serve` go to SGLang."""
 
 import math
 from collections.abc import Callable
@@ -175,6 +175,26 @@ SHARED_FLAGS = (
     Flag("ssl_keyfile_password", _text, "the key's password", secret=True),
     Flag("ssl_ca_certs", _text, "require client certificates signed by these"),
     Flag("enable_ssl_refresh", None, "reload the TLS files when they change"),
+)
+
+RELAY_FLAGS = (
+    Flag("port", _port, "the first of its gRPC ports, which are all on 127.0.0.1"),
+    Flag("discovery_file", _text, "the file to keep for the router's flag of that name"),
+    Flag("metrics_port", _side_port, "/metrics, /liveness and /readiness; 0 for any port, or off"),
+    Flag("metrics_host", _text, "address of that port"),
+    Flag("workers", _number(int, 1, 256, "1 to 256"), "processes that share the gRPC ports"),
+    Flag("move_timeout", _delay, "seconds for which a stream waits for a replica that can take it"),
+    Flag(
+        "freeze_timeout",
+        _number(float, 1, 1e9, "a number of seconds of at least 1"),
+        "seconds of silence after which a replica's streams leave it",
+    ),
+    Flag("max_replica_losses", _from_zero, "replicas lost whole that one request may move off"),
+    Flag("move_tokens", _count, "tokens of moved streams that a replica is to compute at once"),
+    Flag("max_kept_mib", _count, "memory for the requests and responses that a move needs"),
+    Flag("max_message_mib", _mebibytes, "size of the largest request"),
+    Flag("drain_timeout", _delay, "seconds that streams get to finish after SIGTERM"),
+    Flag("log_level", level_named, "log level"),
 )
 
 PARSED_ARGS_FLAG = Flag("engine_args_fd", _count, "")

@@ -35,16 +35,23 @@ def open_channel(args: argparse.Namespace) -> grpc.Channel:
         address = f"127.0.0.1:{address}"
     # A proxy variable meant for downloads would swallow a probe of this very machine.
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
-    if not (args.ca_cert or args.cert):
+    if (files := tls_files(args)) is None:
         return grpc.insecure_channel(address, options)
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
+
+
+def tls_files(args: argparse.Namespace) -> tuple[bytes | None, bytes | None, bytes | None] | None:
+    """In the order of `grpc.ssl_channel_credentials`. None for plaintext."""
+
+    def read(name: str | None) -> bytes | None:
+        return Path(name).read_bytes() if name else None
+
+    if not (args.ca_cert or args.cert):
+        return None
     try:
-        files = [
-            Path(name).read_bytes() if name else None
-            for name in (args.ca_cert, args.key, args.cert)
-        ]
+        return read(args.ca_cert), read(args.key), read(args.cert)
     except OSError as error:
         raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
 
 def metadata(args: argparse.Namespace) -> tuple[tuple[str, str], ...]:

@@ -15,6 +15,7 @@ from smg_grpc_servicer.health.server import Judgement
 from smg_grpc_servicer.health.verdicts import restarting
 from smg_grpc_servicer.ipc.calls import Gate
 from smg_grpc_servicer.ipc.work import Work
+from smg_grpc_servicer.recovery.moving import blameless
 from smg_grpc_servicer.recovery.policy import release_at
 from smg_grpc_servicer.settings import Settings
 
@@ -59,11 +60,26 @@ def set_aside(run: EngineRun, wanted: Wanted, actual: Actual | None) -> list[str
     return [each for each in reasons if each]
 
 
+def refusal_to_resume(gate: Gate, attempt: Work) -> RequestError | None:
+    if attempt.resumed_from is None:
+        return None
+    if attempt.lora_id and attempt.lora_id not in gate.adapters:
+        return blameless("refused", "lora_id names no loaded adapter", "FAILED_PRECONDITION")
+    if not (own := gate.weights_ids.get(attempt.lora_id or "")):
+        return blameless("refused", "this replica's weights id is not known yet")
+    if own != attempt.resumed_from:
+        message = f"the responses are from other weights: the weights id here is {own}"
+        return blameless("refused", message, "FAILED_PRECONDITION")
+    return None
+
+
 def at_the_gate(gate: Gate, attempt: Work) -> Literal["runs", "waits"] | RequestError:
     if attempt.is_warmup:
         return "runs" if gate.passes_warmups or gate.stops == "none" else "waits"
     if gate.obstacle:
-        return RequestError("UNAVAILABLE", gate.obstacle)
+        return blameless("refused", gate.obstacle)
+    if refusal := refusal_to_resume(gate, attempt):
+        return refusal
     if attempt.lora_id and attempt.lora_id not in gate.adapters:
         if attempt.is_retry:
             return RequestError("UNAVAILABLE", "the adapter did not come back after a restart")

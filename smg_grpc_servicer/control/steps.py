@@ -40,16 +40,18 @@ def begin_next_step(run: EngineRun, wanted: Wanted, actual: Actual) -> Step | No
 def gate_for(run: EngineRun, wanted: Wanted, actual: Actual) -> Gate:
     assert wanted.weights is not None
     is_stepping = _SCHEDULERS in actual.busy or _for_the_schedulers(run, wanted, actual)
+    adapters = {
+        lora_id: (each.adapter, each.number)
+        for lora_id, each in wanted.adapters.items()
+        if actual.adapters.get(each.adapter.lora_name) == each.adapter.lora_path
+    }
     gate = Gate(
         stops="new" if _updates(wanted) else "none",
         passes_warmups=not run.is_past_trials,
         obstacle=obstacle(wanted, actual),
         weights=wanted.weights.number,
-        adapters={
-            lora_id: (each.adapter, each.number)
-            for lora_id, each in wanted.adapters.items()
-            if actual.adapters.get(each.adapter.lora_name) == each.adapter.lora_path
-        },
+        adapters=adapters,
+        weights_ids=wanted.weights_ids(adapters),
     )
     return replace(gate, stops="all") if is_stepping or wanted.pause or actual.pause else gate
 

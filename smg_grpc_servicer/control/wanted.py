@@ -9,7 +9,7 @@ never given to the next.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -96,6 +96,13 @@ class Wanted:
     @property
     def weights_id(self) -> str:
         return self._id_of(self.weights.files) if self.weights else ""
+
+    def weights_ids(self, lora_ids: Iterable[str]) -> dict[str, str]:
+        """As in a Gate. An adapter's is the model's, followed by that of its own files."""
+        if not (model := self.weights_id):
+            return {}
+        own = {lora_id: self._id_of(self.adapters[lora_id].files) for lora_id in lora_ids}
+        return {lora_id: f"{model}+{each}" for lora_id, each in own.items() if each} | {"": model}
 
     def set_cordon(self, reason: str, now: float) -> None:
         if not self.cordon:

@@ -56,6 +56,8 @@ class Gate(msgspec.Struct, frozen=True, tag=True):
     weights: int = 0
     # By lora_id, each adapter that requests may use, and a number of the same series.
     adapters: dict[str, tuple[Adapter, int]] = {}
+    # By lora_id, and under "" without an adapter, the weights ids that are known.
+    weights_ids: dict[str, str] = {}
 
     def number_for(self, lora_id: str | None) -> int:
         """Numbers only rise, so this one changes with the weights and with the adapter."""

@@ -256,6 +256,8 @@ class Warmed(msgspec.Struct, tag=True):
 
 class Stop(msgspec.Struct, tag=True):
     reason: str
+    # An operator has asked for it, and nothing has failed.
+    is_orderly: bool = False
 
 
 ToSupervisor: Any = (

@@ -109,6 +109,8 @@ class Work(msgspec.Struct, kw_only=True, omit_defaults=True, tag=True):
     is_retry: bool = False
     # The number of the weights that made its tokens so far, as in a Gate.
     made_by: int | None = None
+    # The weights id of the tokens that it has brought from another replica, until it makes one.
+    resumed_from: str | None = None
 
     @property
     def id_prefix(self) -> str:
@@ -129,7 +131,7 @@ class Generate(Work, kw_only=True):
     require_reasoning: bool = False
     logit_processor: str | None = None
     bootstrap: Bootstrap | None = None
-    # After a restart, each sample's tokens so far; None for one that has finished.
+    # After a restart or for a Resume, each sample's tokens so far; None for one that has finished.
     progress: list[list[int] | None] | None = None
     # Each sample ends after at most this many more.
     further_tokens: int | None = None
@@ -172,6 +174,7 @@ class Finish(msgspec.Struct, omit_defaults=True):
     # Set when the request failed.
     code: Code | None = None
     message: str = ""
+    trailers: tuple[tuple[str, str], ...] = ()
     # Set when it failed in sampling: the model's numbers, or the request's constraint.
     fault: Literal["nan", "constraint"] | None = None
     embedding: list[float] = []
@@ -195,7 +198,8 @@ class Detail(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of_error(cls, error: RequestError) -> "Detail":
-        return cls(finish=Finish("abort", code=error.code, message=error.message))
+        trailers = tuple((name, str(value)) for name, value in error.trailers)
+        return cls(finish=Finish("abort", None, error.code, error.message, trailers))
 
 
 # A sample's key and its new tokens.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable
 
 from smg_grpc_servicer.errors import RequestError
+from smg_grpc_servicer.recovery.moving import blameless
 
 _PATIENCE = 2.0
 
@@ -44,7 +45,7 @@ class UnreadStreams:
     def end_for_a_drain(self, patience: float) -> None:
         while ending := self._oldest_beyond(patience):
             message = f"the server is draining, and this stream went unread for over {patience:g} s"
-            self._end(ending, RequestError("UNAVAILABLE", message))
+            self._end(ending, blameless("drain", message))
 
     def _oldest_beyond(self, patience: float) -> asyncio.Timeout | None:
         ending = next(iter(self._writes), None)

@@ -28,6 +28,7 @@ _METHODS: dict[tuple[str, Access], tuple[str, ...]] = {
     ),
     # The router makes this call, and sends no key.
     (SCHEDULER_SERVICE, "control"): ("FlushCache",),
+    ("smg.servicer.v1.Streams", "public"): ("Resume", "WatchReplica"),
     ("smg.servicer.v1.Status", "public"): (
         *("GetStatus", "WatchStatus", "GetWarmupStatus", "GetShmNamespace", "GetHistory"),
     ),
@@ -101,7 +102,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
                 is_private=access == "private",
             )
         except RequestError as error:
-            if service == SCHEDULER_SERVICE:
+            if service == SCHEDULER_SERVICE or method == "Resume":
                 self._count(method, error.code)
             return _refusal(error)
         return handler

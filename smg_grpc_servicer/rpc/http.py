@@ -7,9 +7,12 @@ import asyncio
 import concurrent.futures
 import socket
 import threading
+from collections.abc import Iterable
 
 import uvicorn
 import uvloop
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -73,6 +76,16 @@ class HttpPort:
             serving = asyncio.create_task(_QuietServer(self._config).serve([inner]))
             await asyncio.wrap_future(self._closing)
             serving.cancel()
+
+
+class Collected(Collector):
+    """Series that have been drawn already, as prometheus_client's encoders take them."""
+
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics
 
 
 class _QuietServer(uvicorn.Server):

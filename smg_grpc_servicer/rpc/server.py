@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 # Called with a method's name and the name of the status that a call of it ended with.
 CountCall = Callable[[str, str], None]
 
-_OPTIONS = (
+SERVER_OPTIONS = (
     # The router pings every 30 s, also on an idle connection. gRPC's default answer is GOAWAY.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
@@ -49,7 +49,7 @@ def build_server(
     stand_in: Callable[[str], Any] = lambda path: None,
 ) -> grpc.aio.Server:
     """`stand_in` may give the handler that takes a method's place."""
-    server = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=interceptors)
+    server = grpc.aio.server(options=[*SERVER_OPTIONS, *options], interceptors=interceptors)
     for service in services:
         handlers = {
             method.name: stand_in(f"/{service.DESCRIPTOR.full_name}/{method.name}")

@@ -36,10 +36,11 @@ class Inputs:
         kind = sgl.TokenizedGenerateReqInput
         if isinstance(work, Embed):
             kind = sgl.TokenizedEmbeddingReqInput
+        is_new = not (work.is_retry or work.is_replay or work.is_warmup)
         return kind(
             rid=rid,
             input_text="",
-            http_worker_ipc=None if earlier is None else as_return_address(earlier),
+            http_worker_ipc=None if earlier is None else as_return_address(earlier, is_new=is_new),
             mm_inputs=work.images
             and multimodal_inputs(
                 sgl,

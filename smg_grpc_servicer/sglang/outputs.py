@@ -1,5 +1,6 @@
 """SGLang's messages, as the request manager's events. Either socket may carry any of them."""
 
+import json
 import logging
 import math
 import re
@@ -11,6 +12,7 @@ from smg_grpc_servicer.errors import Code, RequestError, encodable, unreturnable
 from smg_grpc_servicer.ipc.work import Detail, Finish, Logprobs
 from smg_grpc_servicer.manager.engine import EngineEvents, EngineRow
 from smg_grpc_servicer.sglang import controls, versions
+from smg_grpc_servicer.sglang.patches.continuations import HAD_ENDED
 from smg_grpc_servicer.sglang.seam import Sglang
 
 logger = logging.getLogger(__name__)
@@ -96,17 +98,22 @@ class Outputs:
         for row in detailed:
             details[row] = self._or_failure(batch.rids[row], self._detail, batch, row, tokens[row])
         if self.continued:
-            self._fail_fresh_starts(batch, tokens, details)
+            self._check_first_rows(batch, tokens, details)
         dp_rank = batch.dp_ranks[0] if batch.dp_ranks else None
         self._events.on_rows(dp_rank, list(zip(batch.rids, tokens, details, strict=True)))
 
-    def _fail_fresh_starts(
+    def _check_first_rows(
         self, batch: Any, tokens: list[list[int]], details: list[Detail | None]
     ) -> None:
         """A scheduler that overlooked a request's earlier tokens would send them a second time."""
         for row, rid in enumerate(batch.rids):
             earlier = self.continued.pop(rid, 0) if tokens[row] else 0
-            if earlier and batch.completion_tokens[row] != earlier + len(tokens[row]):
+            reason = batch.finished_reasons[row]
+            is_checked = earlier and not (reason and reason.get("status_code"))
+            if reason and reason.get("err_type") == HAD_ENDED:
+                # SGLang gives a request that it turns down a token of no meaning.
+                tokens[row], details[row] = [], Detail(finish=_finish(reason))
+            elif is_checked and batch.completion_tokens[row] != earlier + len(tokens[row]):
                 self._send_back(self._sgl.AbortReq(rid=rid))
                 error = RequestError("UNAVAILABLE", "the engine restarted, and could not go on")
                 details[row] = Detail.of_error(error)
@@ -137,6 +144,8 @@ def _finish(reason: dict[str, Any]) -> Finish:
         matched = reason.get("matched")
         return Finish(reason["type"], matched[-1] if isinstance(matched, list) else matched)
     message, fault = encodable(reason.get("message") or ""), reason.get("err_type")
+    if fault == HAD_ENDED:
+        return _finish(json.loads(message))
     if message.startswith("Grammar accept_token failed"):
         message, fault = "the model's output left the constraint", "constraint"
     if fault == "unavailable" or _LOST_PEER.match(message):

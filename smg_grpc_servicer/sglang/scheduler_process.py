@@ -98,8 +98,8 @@ def patch_scheduler(
     survive_unwritable_profiles(sgl)
     guard_updates(sgl, args, reply_address)
     admit_trials_alone(sgl)
+    accept_continuations(sgl)
     if instance.settings.restarts_allowed(args.nnodes):
-        accept_continuations(sgl)
         record_batches(sgl, args.pp_size, lambda: open_record(instance, dp_rank))
     if args.enable_lora:
         try_adapters_at_load()

@@ -157,10 +157,11 @@ def _workers(status: ServerStatus, pool: WorkerPool) -> Iterator[Metric]:
 
 def _requests(pool: WorkerPool) -> Iterator[Metric]:
     stats = pool.stats
-    rpcs = dict.fromkeys(itertools.product(("Generate", "Embed"), _ALWAYS_EXPOSED_CODES), 0)
+    methods = ("Generate", "Resume", "Embed")
+    rpcs = dict.fromkeys(itertools.product(methods, _ALWAYS_EXPOSED_CODES), 0)
     rpcs |= {(method, code): n for method, codes in stats.rpcs.items() for code, n in codes.items()}
     calls = ((*labels, count) for labels, count in rpcs.items())
-    yield _family("rpcs_total", "Finished SglangScheduler calls.", "method code", calls)
+    yield _family("rpcs_total", "Finished SglangScheduler and Streams calls.", "method code", calls)
     yield _single("requests_in_flight", "Clients' samples being served.", pool.in_flight)
     tokens = [("prompt", stats.prompt_tokens), ("generated", stats.generated_tokens)]
     yield _family("tokens_total", "Tokens of clients' requests.", "kind", tokens)

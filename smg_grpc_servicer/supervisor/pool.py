@@ -236,9 +236,9 @@ class WorkerPool:
     def stop_replacing(self) -> None:
         self._replacing = False
 
-    def stop(self, reason: str) -> None:
+    def stop(self, order: Stop) -> None:
         self.stop_replacing()
-        self.tell(Stop(reason))
+        self.tell(order)
 
     def _spawn(self, slot: Slot) -> None:
         if not self._replacing:

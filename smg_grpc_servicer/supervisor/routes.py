@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import msgspec
 from prometheus_client.core import Metric
 from prometheus_client.exposition import choose_encoder, gzip_accepted
-from prometheus_client.registry import Collector
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -84,7 +83,7 @@ class Routes:
 
     def _render(self, own: list[Metric], asked: Headers) -> Response:
         encode, content_type = choose_encoder(asked.get("Accept", ""))
-        body = encode(_Collected([*own, *self._engine_metrics()]))
+        body = encode(http.Collected([*own, *self._engine_metrics()]))
         headers = {"Content-Type": content_type}
         if gzip_accepted(asked.get("Accept-Encoding", "")):
             body, headers["Content-Encoding"] = gzip.compress(body), "gzip"
@@ -114,14 +113,6 @@ class Routes:
     async def _on_supervisors_loop(self, work: Coroutine[Any, Any, T]) -> T:
         running = asyncio.run_coroutine_threadsafe(work, self._supervisors_loop)
         return await asyncio.wrap_future(running)
-
-
-class _Collected(Collector):
-    def __init__(self, metrics: list[Metric]) -> None:
-        self._metrics = metrics
-
-    def collect(self) -> Iterable[Metric]:
-        return self._metrics
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -124,7 +124,8 @@ class Shutdown:
         # A hung engine would not read the order to exit.
         is_live = self._monitor.judge(time.monotonic()).services["liveness"].serving
         self.is_stopping = True
-        self._pool.stop(self._lifecycle.failure or _SHUT_DOWN)
+        failure = self._lifecycle.failure
+        self._pool.stop(Stop(failure or _SHUT_DOWN, is_orderly=not failure))
 
         def none_left(role: str) -> bool:
             return all(process.role != role for process in self._processes.watched.values())

@@ -193,6 +193,7 @@ class Supervisor:
                 self._on_hello(link, message.pid)
             case reports.Conviction() | reports.KilledOnTrial() | reports.BlankFailed():
                 self._restarts.on_finding(message)
+                self._publish()
             case reports.AbortInWorkers():
                 self._pool.tell(message)
             case reports.WorkerFailure():

@@ -18,16 +18,17 @@ from smg_grpc_servicer.ipc.reports import AbortInWorkers, Bulletin
 from smg_grpc_servicer.kv.subscription import Subscriptions
 from smg_grpc_servicer.limits import message_size
 from smg_grpc_servicer.limits.checks import check_range
+from smg_grpc_servicer.recovery.moving import blameless
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.worker import info
 from smg_grpc_servicer.worker.corks import Corks
+from smg_grpc_servicer.worker.requests.headers import Headers, read_headers
 from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.requests.request_log import RequestLog
 from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
 
-_TRACE_HEADERS = ("traceparent", "tracestate")
 _LONGEST_FLUSH_WAIT = 3600
 # A request manager that has not answered by then is frozen.
 _MANAGERS_PATIENCE = calls.Abort.patience + 0.25
@@ -66,14 +67,15 @@ class SchedulerService:
             self.request_log.record("Generate", request.request_id, context) as record,
             self._corks.stream_to(context.peer()),
         ):
-            inference, headers = self._accepting(), self._trace_headers(context)
+            inference, headers = self.admit(context)
             call = inference.generate(request, context.write, headers, record=record)
             del request
             await call
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         with self.request_log.record("Embed", request.request_id, context) as record:
-            call = self._accepting().embed(request, self._trace_headers(context), record=record)
+            inference, headers = self.admit(context)
+            call = inference.embed(request, headers, record=record)
             del request
             return await call
 
@@ -160,24 +162,20 @@ class SchedulerService:
         adapters = [msgspec.structs.asdict(each) for each in result.adapters]
         return pb.ListLoadedLoRAAdaptersResponse(loaded_adapters=adapters)
 
+    def admit(self, context: Context) -> tuple[Inference, Headers]:
+        """Raises RequestError while new requests are refused."""
+        if self.bulletin.refusal:
+            raise blameless("refused", self.bulletin.refusal)
+        inference = self._loaded()
+        return inference, read_headers(context, traces=inference.facts.traces)
+
     def _loaded(self) -> Inference:
         if self.inference is None:
-            raise RequestError("UNAVAILABLE", "the model is loading")
+            raise blameless("refused", "the model is loading")
         return self.inference
-
-    def _accepting(self) -> Inference:
-        if self.bulletin.refusal:
-            raise RequestError("UNAVAILABLE", self.bulletin.refusal)
-        return self._loaded()
 
     async def _as_admin(self, kind: type[calls.AdminOperation], request: Message) -> calls.Result:
         given = MessageToDict(request, preserving_proto_field_name=True)
         # A newer proto may have more.
         known = {name: given.get(name) for name in kind.__struct_fields__}
         return await self._perform(BY_OPERATION[kind].parse(known))
-
-    def _trace_headers(self, context: Context) -> dict[str, str] | None:
-        if not self._loaded().facts.traces:
-            return None
-        metadata = context.invocation_metadata() or ()
-        return {key: str(value) for key, value in metadata if key in _TRACE_HEADERS} or None

@@ -11,7 +11,7 @@ import grpc
 
 from smg_grpc_servicer.control.service import AdminService
 from smg_grpc_servicer.descriptors import most_connections
-from smg_grpc_servicer.errors import FatalError, RequestError
+from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Identify
 from smg_grpc_servicer.ipc.facts import EngineFacts
@@ -54,6 +54,7 @@ from smg_grpc_servicer.worker.requests.holder import Holder
 from smg_grpc_servicer.worker.requests.inference import Inference
 from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
+from smg_grpc_servicer.worker.streams_service import StreamsService
 from smg_grpc_servicer.worker.warmup import WarmupRunner
 from smg_grpc_servicer.worker.warmup_plan import feature_steps, plan_steps
 
@@ -64,7 +65,7 @@ _FOR_EVER = 1e9
 _UNREAD_STALLS = 3
 # Seconds in which the supervisor says that a signal has reached it too.
 _SIGNAL_SPREAD = 0.5
-_LEFT = "the worker was told to exit"
+_LEFT = Stop("the worker was told to exit", is_orderly=True)
 
 
 @dataclass
@@ -88,7 +89,9 @@ class Worker:
         corks = Corks(settings.port)
         self._streams = Streams(self._tally, corks, settings.max_output_mib << 20)
         self._link = Link(
-            FromSupervisor, self._on_message, lambda link: self._stop("the supervisor is gone")
+            FromSupervisor,
+            self._on_message,
+            lambda link: self._stop(Stop("the supervisor is gone")),
         )
         self._ask_supervisor = functools.partial(call_once, instance.admin_socket)
         self._service = SchedulerService(
@@ -99,6 +102,7 @@ class Worker:
             self._link.send,
             self._ask_supervisor,
         )
+        self._moves = StreamsService(self._service, self._board, self._streams.manager, corks)
         self._holder: Holder | None = None
         self._server: grpc.aio.Server | None = None
         self._message_limit = 0
@@ -113,7 +117,7 @@ class Worker:
         self._lost_run: int | None = None
         self._was_told_to_stop = False
         # Why it was told to stop, or the error that ends it.
-        self._stopped: asyncio.Future[str] = loop.create_future()
+        self._stopped: asyncio.Future[Stop] = loop.create_future()
         self._scope = Scope(self._fail)
         self._joining = self._scope.start(self._join())
 
@@ -129,10 +133,11 @@ class Worker:
             raise FatalError(f"cannot reach {self._instance.supervisor_socket}: {error}") from None
         self._link.send(Hello(os.getpid()))
         try:
-            self._streams.fail_all(RequestError("UNAVAILABLE", await self._stopped))
+            order = await self._stopped
+            self._streams.fail_all(order.reason, is_orderly=order.is_orderly)
         except FatalError as error:
             self._link.send(WorkerFailure(str(error)))
-            self._streams.fail_all(RequestError("UNAVAILABLE", str(error)))
+            self._streams.fail_all(str(error), is_orderly=False)
             # A supervisor whose write fails, since we are gone, reads no more of our link.
             await wait_for(lambda: self._was_told_to_stop, self._settings.stall_timeout)
             return str(error)
@@ -216,15 +221,16 @@ class Worker:
         )
         ask_supervisor = self._ask_supervisor
         status = StatusService(self._board, shm, ask_supervisor)
+        counted = (self._service, self._moves)
         with new_threads_do_not_preempt():
             server = build_server(
-                [self._service, HealthService(self._board), status, AdminService(ask_supervisor)],
+                [*counted, HealthService(self._board), status, AdminService(ask_supervisor)],
                 [
                     ("grpc.so_reuseport", 1),
                     ("grpc.max_receive_message_length", limit),
                     ("grpc.max_allowed_incoming_connections", most_connections()),
                 ],
-                lambda service: self._count if service is self._service else None,
+                lambda service: self._count if service in counted else None,
                 **guards(settings, self._count),
             )
         address = settings.address(settings.port)
@@ -262,7 +268,7 @@ class Worker:
                 self._streams.abort(message.caller_id)
                 self._report()
             case Stop():
-                self._stop(message.reason)
+                self._stop(message)
 
     def _on_bulletin(self, bulletin: Bulletin) -> None:
         self._service.bulletin = bulletin
@@ -334,7 +340,7 @@ class Worker:
         if not self._stopped.done():
             self._stopped.set_exception(error)
 
-    def _stop(self, reason: str) -> None:
+    def _stop(self, order: Stop) -> None:
         self._was_told_to_stop = True
         if not self._stopped.done():
-            self._stopped.set_result(reason)
+            self._stopped.set_result(order)

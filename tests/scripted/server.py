@@ -13,11 +13,14 @@ ENGINE = "tests.scripted.engine:launch"
 class ScriptedServer(Server):
     """`markers` are "loading", which holds the load until it is removed, and "unloadable"."""
 
-    def __init__(self, directory, *flags, ranks=1, script=None, markers=(), **options):
+    def __init__(self, directory, *flags, ranks=1, script=None, markers=(), shift=None, **options):
         self.model = Path(directory, f"model-{secrets.token_hex(4)}")
         self.model.mkdir()
         for name in ("journal", *markers):
             (self.model / name).touch()
+        if shift is not None:
+            # Without a file of weights, there is no weights id.
+            (self.model / "shift.safetensors").write_text(str(shift))
         self._scripts = [{} for _ in range(ranks)]
         for rank in range(ranks):
             self._write_script(rank, script or {})

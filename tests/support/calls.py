@@ -6,6 +6,9 @@ import grpc
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from smg_grpc_servicer.proto.streams_pb2 import ResponseWeights, ResumeRequest
+from smg_grpc_servicer.proto.streams_pb2_grpc import StreamsStub
+
 
 def generate_request(prompt=(1, 2, 3), tokens=4, *, sampling=None, **fields):
     sampling = {"max_new_tokens": tokens, "ignore_eos": True, **(sampling or {})}
@@ -25,6 +28,18 @@ def chunks(responses, index=0):
 
 def streamed_tokens(responses, index=0):
     return [token for chunk in chunks(responses, index) for token in chunk.token_ids]
+
+
+def weights_ids(responses):
+    """Those that the responses name, in order."""
+    notes = (ResponseWeights.FromString(each.SerializeToString()) for each in responses)
+    return [note.weights_id for note in notes if note.HasField("weights_id")]
+
+
+def resume(server, request, responses, weights_id=None, **options):
+    weights_id = weights_ids(responses)[-1] if weights_id is None else weights_id
+    asked = ResumeRequest(request=request, responses=responses, weights_id=weights_id)
+    return StreamsStub(server.channel).Resume(asked, timeout=120, **options)
 
 
 def outcome(stream):

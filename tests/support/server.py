@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -213,8 +214,36 @@ class Server:
         os.kill(self.pids(role)[position], signal.SIGKILL)
         self.wait_restarts(before + 1)
 
+    def kill_whole(self):
+        """As when its container is killed. What that would remove with it is removed too."""
+        family, instance_id = self.family(), self.status().instance_id
+        shm = self.status_stub.GetShmNamespace(status_pb2.GetShmNamespaceRequest())
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            self.signal_whole(number, family)
+        self.killed_at = time.monotonic()
+        self.process.wait()
+        wait_until(lambda: not any(map(is_running, family)))
+        for path in (*files_of(instance_id), Path("/dev/shm", shm.args_segment)):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def signal_whole(self, number, family=None):
+        for process in family or self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    @contextlib.contextmanager
+    def frozen_whole(self):
+        self.signal_whole(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal_whole(signal.SIGCONT)
+
     def wait_restarts(self, count, timeout=30):
         wait_until(lambda: self.status().recovery.restarts >= count, timeout, "a restart")
+
+    def wait_weights_id(self):
+        return wait_until(lambda: self.status().weights_id, 60, "a weights id")
 
     def wait_standby(self):
         def is_ready():

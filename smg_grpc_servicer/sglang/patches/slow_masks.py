@@ -21,6 +21,8 @@ from smg_grpc_servicer.sglang.seam import Sglang
 # CPU time, so that a throttled or paused process does not blame the request.
 _ALLOWANCE = 1.0
 _EARNED_BY_A_MASK = 0.02
+# Taking in this many known tokens earns as much as one mask.
+_TOKENS_FOR_A_MASK = 32
 _LOOK_EVERY = 0.01
 _LOWEST_PRIORITY = 19
 TOO_SLOW = (
@@ -147,6 +149,9 @@ class _Builders:
                 self._builder = None
 
 
+_FOR_EARLIER_TOKENS = _Builders()
+
+
 class _TimedGrammar:
     def __init__(self, grammar: Any, timed: Callable[[Callable[[], None]], None]) -> None:
         self._grammar = grammar
@@ -192,6 +197,21 @@ def bound_tree_mask_time(module: Any, function: str) -> None:
         jobs.clear()
         builders.build(step)
         return masks, grammar
+
+
+def accept_within_allowance(grammar: Any, tokens: list[int]) -> None:
+    """A continued request's earlier tokens. Raises ValueError for one that the grammar forbids."""
+    import torch
+
+    def accept(group: list[int]) -> None:
+        for token in group:
+            grammar.accept_token(token)
+
+    def accept_all(timed: Callable[[Callable[[], None]], None]) -> None:
+        for start in range(0, len(tokens), _TOKENS_FOR_A_MASK):
+            timed(functools.partial(accept, tokens[start : start + _TOKENS_FOR_A_MASK]))
+
+    _FOR_EARLIER_TOKENS.build(_Step([_Job(grammar, accept_all)], torch.empty(0)))
 
 
 def is_given_up(grammar: Any) -> bool:

@@ -148,4 +148,5 @@ class Runs:
         # After an update, what the command line names is loaded only to be replaced.
         starting = [] if weights and weights.update else [self.reading]
         served = [weights.files] if weights else []
+        served += [each.files for each in self.wanted.adapters.values()]
         return [*served, *starting, *(reconciler.files_to_hash if reconciler else ())]

@@ -13,7 +13,7 @@ from smg_grpc_servicer.ipc.front_end_series import (
 from smg_grpc_servicer.stats import Tally
 
 if TYPE_CHECKING:
-    from smg_grpc_servicer.worker.requests.streams import Sample
+    from smg_grpc_servicer.worker.requests.stream import Sample
 
 
 class FrontEndMeter:
@@ -33,7 +33,8 @@ class FrontEndMeter:
     def on_end(self, sample: "Sample", now: float) -> None:
         streams = _streams(sample)
         self._count("prompt_tokens_total", streams, sample.prompt_tokens)
-        self._count("generation_tokens_total", streams, len(sample.tokens))
+        brought = len(sample.past.tokens) if sample.past else 0
+        self._count("generation_tokens_total", streams, len(sample.tokens) - brought)
         self._count("num_requests_total", streams, 1)
         self._observe(END_TO_END, streams, now - sample.stream.started_at)
         by_source = sample.finish.cache_sources if sample.finish else None

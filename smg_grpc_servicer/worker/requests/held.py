@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from smg_grpc_servicer.errors import RequestError
-from smg_grpc_servicer.worker.requests.streams import Stream
+from smg_grpc_servicer.worker.requests.stream import Stream
 
 
 class Held:
@@ -34,6 +34,12 @@ class Held:
     @property
     def queued(self) -> int:
         return len(self._queued)
+
+    @property
+    def free_tickets(self) -> list[str]:
+        """Of those that a relay may take elsewhere."""
+        waiting = (stream for stream in self._since if stream.ticket and stream.is_live)
+        return [stream.ticket for stream in waiting if not stream.is_suspect]
 
     def check_room(self, samples: int) -> None:
         limit = self._most_queued_samples

@@ -20,12 +20,14 @@ from smg_grpc_servicer.ipc.reports import (
     KilledOnTrial,
     Release,
 )
+from smg_grpc_servicer.recovery.moving import blameless
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.tasks import Scope
 from smg_grpc_servicer.worker.requests.inference import Inference, blamed
 from smg_grpc_servicer.worker.requests.kept import fingerprint
-from smg_grpc_servicer.worker.requests.streams import Stream, Streams
+from smg_grpc_servicer.worker.requests.stream import Stream
+from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.requests.trials import Sent, Trials
 
 
@@ -94,9 +96,9 @@ class Holder:
         is_convicted = is_proven and kept.suspicion.is_convicted_by(killed=killed)
         kept.suspicion = kept.suspicion.after_failed_trial(loss.run, is_lone_kill=is_proven)
         if is_convicted:
-            runs = list(kept.suspicion.runs)
-            self._on_finding(Conviction(stream.caller_id, fingerprint(kept.work()), runs))
-            self._streams.fail(stream, blamed())
+            convicted = fingerprint(kept.work())
+            self._on_finding(Conviction(stream.caller_id, convicted, list(kept.suspicion.runs)))
+            self._streams.fail(stream, blamed(convicted))
         elif is_proven:
             self._on_finding(KilledOnTrial())
 
@@ -112,9 +114,9 @@ class Holder:
                 loss.run, tokens, in_hand, loss.explained_runs
             )
         # The router would carry a suspect to every other replica.
-        is_free = not (stream.has_sent or kept.suspicion.stands(tokens))
+        is_free = not (stream.has_sent or stream.is_suspect)
         if is_free and self._settings.release_on_stall == "on":
-            self._end(stream, reason)
+            self._streams.fail(stream, blameless("stall", reason))
         elif kept.obstacle and stream.is_incremental and tokens:
             self._end(stream, f"{reason}; this request cannot go on: {kept.obstacle}")
         else:
@@ -124,10 +126,14 @@ class Holder:
     def _release(self, release: Release) -> None:
         spared = set(release.spared)
         for stream in self._streams.live():
-            is_suspect = stream.kept and stream.kept.suspicion.stands(max(stream.token_counts()))
             is_spared = not spared.isdisjoint(self._streams.scheduler_ids(stream) if spared else ())
-            stays = stream.has_sent or is_suspect or is_spared
-            if stream.is_counted and not (release.only_unsent and stays):
+            stays = stream.has_sent or stream.is_suspect or is_spared
+            if not stream.is_counted or (release.only_unsent and stays):
+                continue
+            # Without restarts, nobody notes which requests the engine has in hand.
+            if release.only_unsent and stream.kept:
+                self._streams.fail(stream, blameless("stall", release.reason))
+            else:
                 self._end(stream, release.reason)
 
     def _end_overdue(self, limit: float) -> None:
@@ -166,7 +172,4 @@ class Holder:
 
 
 def _is_untried(stream: Stream) -> bool:
-    suspicion = stream.kept and stream.kept.suspicion
-    return bool(
-        suspicion and not suspicion.is_tried and suspicion.stands(max(stream.token_counts()))
-    )
+    return stream.kept is not None and stream.is_suspect and not stream.kept.suspicion.is_tried

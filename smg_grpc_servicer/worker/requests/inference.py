@@ -1,30 +1,38 @@
 """The path of one request through a worker. Clients and the warm-up take the same one."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from smg_grpc_servicer.errors import RequestError, invalid
+from smg_grpc_servicer.control.admission import refusal_to_resume
+from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import Embed, Generate
 from smg_grpc_servicer.limits.copies import check_copies
+from smg_grpc_servicer.proto.streams_pb2 import ResumeRequest
+from smg_grpc_servicer.recovery.moving import CONVICTED, blameless
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.waiting import wait_for
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
+from smg_grpc_servicer.worker.requests.headers import NO_HEADERS, Headers
 from smg_grpc_servicer.worker.requests.held import Held
-from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint
+from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint, why_not_continuable
+from smg_grpc_servicer.worker.requests.past import Past, read_past
 from smg_grpc_servicer.worker.requests.request_log import Record
 from smg_grpc_servicer.worker.requests.responses import write_responses
-from smg_grpc_servicer.worker.requests.streams import Stream, Streams
+from smg_grpc_servicer.worker.requests.stream import Stream
+from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.validation import Revalidator, validate_embed, validate_generate
 
 
-def blamed() -> RequestError:
-    return invalid("this request makes the engine crash or hang, and is refused for an hour")
+def blamed(convicted: bytes) -> RequestError:
+    """`convicted` is its fingerprint."""
+    message = "this request makes the engine crash or hang, and is refused for an hour"
+    return RequestError("INVALID_ARGUMENT", message, ((CONVICTED, convicted),))
 
 
 class Inference:
@@ -59,7 +67,7 @@ class Inference:
         self,
         request: pb.GenerateRequest,
         write: Write,
-        trace_headers: dict[str, str] | None = None,
+        headers: Headers = NO_HEADERS,
         warmup_rank: int | None = None,
         record: Record | None = None,
     ) -> None:
@@ -69,20 +77,37 @@ class Inference:
         kept = self._keep(request, work) if warmup_rank is None else None
         # It has a copy of every tensor, and a stream can last for minutes.
         del request
-        async with self._running(work, kept, trace_headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, headers, warmup_rank, record) as stream:
+            await write_responses(stream, work.caller_id, write)
+
+    async def resume(
+        self, resume: ResumeRequest, write: Write, headers: Headers, record: Record | None
+    ) -> None:
+        if self.facts.disaggregation != "null":
+            message = "a prefill or decode server cannot resume: half of a request is in its peer"
+            raise blameless("refused", message, "FAILED_PRECONDITION")
+        work = validate_generate(resume.request, self.facts, self._settings.max_output_mib << 20)
+        work.resumed_from = resume.weights_id or None
+        # First, since another model's tokens need not fit this one's vocabulary.
+        if refusal := refusal_to_resume(self._streams.manager.gate, work):
+            raise refusal
+        past = await read_past(resume, work, self.facts)
+        kept = self._keep(resume.request, work)
+        del resume
+        async with self._running(work, kept, headers, None, record, past) as stream:
             await write_responses(stream, work.caller_id, write)
 
     async def embed(
         self,
         request: pb.EmbedRequest,
-        trace_headers: dict[str, str] | None = None,
+        headers: Headers = NO_HEADERS,
         warmup_rank: int | None = None,
         record: Record | None = None,
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
         kept = self._keep(request, work) if warmup_rank is None else None
         del request
-        async with self._running(work, kept, trace_headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, headers, warmup_rank, record) as stream:
             await stream.wait()
             sample = stream.take_ready()
         if sample.finish is None or sample.finish.reason == "abort":
@@ -95,7 +120,7 @@ class Inference:
     async def send_again(self, stream: Stream, work: Generate | Embed) -> None:
         """Raises RequestError. A copy of it may have been convicted while it waited."""
         if self.is_quarantined(work):
-            raise blamed()
+            raise blamed(fingerprint(work))
         self._fit(work, stream.token_counts())
         await wait_for(lambda: not self._streams.is_backed_up)
         if work.images is not None:
@@ -105,8 +130,9 @@ class Inference:
         elif work.images is not None:
             remove_segments(work.images.segments)
 
-    def is_quarantined(self, work: Generate | Embed) -> bool:
-        return bool(self.quarantined) and fingerprint(work) in self.quarantined
+    def is_quarantined(self, work: Generate | Embed, elsewhere: Sequence[bytes] = ()) -> bool:
+        convicted = [*self.quarantined, *elsewhere]
+        return bool(convicted) and fingerprint(work) in convicted
 
     async def open_own(self, work: Generate | Embed) -> Stream:
         """For a trial. The caller must close the stream. Raises RequestError."""
@@ -130,13 +156,14 @@ class Inference:
         self,
         work: Generate | Embed,
         kept: Kept | None,
-        trace_headers: dict[str, str] | None,
+        headers: Headers,
         warmup_rank: int | None,
         record: Record | None,
+        past: Past | None = None,
     ) -> AsyncIterator[Stream]:
         if record is not None:
             record.note_work(work)
-        streams, work.trace_headers = self._streams, trace_headers
+        streams, work.trace_headers = self._streams, headers.trace
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
         counted = 0 if work.is_warmup else work.samples
@@ -150,10 +177,11 @@ class Inference:
                     self._tally.stats.count_images(transport)
             if isinstance(work, Generate):
                 check_copies(work)
-            if counted and self.is_quarantined(work):
-                raise blamed()
-            stream = self._open(work, can_wait=kept is not None)
-            stream.kept = kept
+            if counted and self.is_quarantined(work, headers.convicted):
+                raise blamed(fingerprint(work))
+            stream = self._open(work, past, can_wait=kept is not None)
+            stream.kept, stream.ticket = kept, headers.ticket
+            stream.is_resumable = not why_not_continuable(work, self.facts)
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
             try:
@@ -170,15 +198,15 @@ class Inference:
                 # No scheduler has heard of them.
                 remove_segments(work.images.segments)
 
-    def _open(self, work: Generate | Embed, *, can_wait: bool) -> Stream:
+    def _open(self, work: Generate | Embed, past: Past | None, *, can_wait: bool) -> Stream:
         is_up = self._streams.manager.connected and self.held.may_resume
         if can_wait and self._settings.queues_while_recovering and not is_up:
             self.held.check_room(work.samples)
-            stream = self._streams.open_for_later(work)
+            stream = self._streams.open_for_later(work, past)
             self.held.add(stream)
             remove_segments(work.images.segments if work.images else ())
         else:
-            stream = self._streams.open(work)
+            stream = self._streams.open(work, past)
         if isinstance(work, Generate) and work.stream:
             asked = work.sampling.get("stream_interval", self.facts.stream_interval)
             stream.interval = asked if asked > self.facts.unstreamed_interval else 0

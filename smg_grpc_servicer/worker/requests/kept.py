@@ -52,7 +52,7 @@ def _shallow_copy(images: Images | None) -> Images | None:
 def fingerprint(work: Generate | Embed) -> bytes:
     """Equal for a request and its retries. Call it once the images have their digests."""
     content = replace(work, key=0, caller_id="", dp_rank=None, trace_headers=None, images=None)
-    content.is_retry, content.made_by = False, None
+    content.is_retry, content.made_by, content.resumed_from = False, None, None
     if isinstance(content, Generate):
         content.stream, content.progress = False, None
     images = [part.digest for part in work.images.parts] if work.images else []
@@ -63,6 +63,8 @@ def why_not_continuable(work: Generate | Embed, facts: EngineFacts) -> str:
     """Empty if the tokens after a break would be those of an unbroken run."""
     if isinstance(work, Embed) or facts.continues == "none":
         return "this kind of model cannot go on from a token"
+    if facts.disaggregation != "null":
+        return "half of it is in a prefill or decode peer"
     if work.return_hidden_states:
         return "its hidden states are lost"
     if work.logit_processor:

@@ -15,7 +15,7 @@ from smg_grpc_servicer.logs import TIME_FORMAT
 from smg_grpc_servicer.rpc.health_service import Context
 from smg_grpc_servicer.rpc.server import status_of
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.worker.requests.streams import Stream
+from smg_grpc_servicer.worker.requests.stream import Stream
 
 # At level 2, as in SGLang: this many tokens from each end.
 _ENDS = 1024

@@ -6,7 +6,7 @@ from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc.work import Finish
 from smg_grpc_servicer.worker.eager_writer import EagerWriter, Write
 from smg_grpc_servicer.worker.requests.logprobs import in_a_chunk
-from smg_grpc_servicer.worker.requests.streams import Sample, Stream
+from smg_grpc_servicer.worker.requests.stream import Sample, Stream
 
 # The router takes no larger response, and neither does a gRPC client by default.
 LARGEST_RESPONSE_BYTES = 4 << 20
@@ -24,11 +24,11 @@ async def write_responses(stream: Stream, request_id: str, write: Write) -> None
             eager.start(chunk)
         return not (sample.breaks and cursor.is_behind)
 
-    if len(cursors) > 1:
+    remaining = sum(not (sample.past and sample.past.is_complete) for sample in stream.samples)
+    if remaining > 1:
         # The first sample goes ahead, and the router retries no refusal that follows a response.
         await stream.wait(samples=2)
     stream.send_at_once = send_at_once if EagerWriter.works else None
-    remaining = len(cursors)
     try:
         while remaining:
             await stream.wait()
@@ -60,9 +60,10 @@ class _Cursor:
 
     def __init__(self, request_id: str, sample: Sample) -> None:
         self._sample = sample
-        self._tokens = 0
-        self._logprob_bytes = 0
-        self._sent_input = False
+        past = sample.past
+        self._tokens = len(past.tokens) if past else 0
+        self._logprob_bytes = len(past.logprobs) if past else 0
+        self._sent_input = bool(past and past.input_logprobs)
         # Refilling one message costs half as much as building a new one for each token.
         self._response = pb.GenerateResponse(request_id=request_id, chunk={"index": sample.index})
         self._chunk = self._response.chunk
@@ -96,6 +97,8 @@ class _Cursor:
         if counts != self._counts:
             chunk.prompt_tokens, chunk.cached_tokens, chunk.reasoning_tokens = self._counts = counts
         encoded = self._response.SerializeToString()
+        if sample.stream.weights_note:
+            encoded += _take_note(sample.stream)
         if sample.logprobs or sample.input_logprobs:
             return self._with_logprobs(encoded, logprob_bytes)
         return encoded
@@ -127,7 +130,9 @@ def _complete(request_id: str, sample: Sample, finish: Finish, cursor: _Cursor) 
         complete.matched_stop_str = finish.matched
     elif finish.matched is not None:
         complete.matched_token_id = finish.matched
-    if sample.logprobs:
+    # A Resume may leave the earlier ones out, and the later ones alone would pass for all.
+    lacks_logprobs = sample.past and sample.past.tokens and not sample.past.logprobs
+    if sample.logprobs and not lacks_logprobs:
         complete.output_logprobs.MergeFromString(bytes(sample.logprobs))
     if sample.input_logprobs:
         complete.input_logprobs.MergeFromString(sample.input_logprobs)
@@ -147,7 +152,12 @@ def _complete(request_id: str, sample: Sample, finish: Finish, cursor: _Cursor) 
         complete.all_hidden_states.add(values=vector, layer=-1, position=position)
     encoded = response.SerializeToString()
     for name in cursor.fields_sent():
-        if len(encoded) > LARGEST_RESPONSE_BYTES:
+        if len(encoded) + len(sample.stream.weights_note) > LARGEST_RESPONSE_BYTES:
             complete.ClearField(name)
             encoded = response.SerializeToString()
-    return encoded
+    return encoded + _take_note(sample.stream)
+
+
+def _take_note(stream: Stream) -> bytes:
+    note, stream.weights_note = stream.weights_note, b""
+    return note

@@ -1,4 +1,4 @@
-"""The requests that a worker has in flight, and the output that has gathered for each.
+"""The requests that a worker has in flight, and the rows that arrive for them.
 
 Rows are appended to their sample as they arrive. If the stream has kept up, they are sent there
 and then; if not, or if the sample ends, the handler is woken. There is no queue of chunks: a
@@ -7,135 +7,23 @@ handler that has fallen behind finds several tokens, and sends them as one.
 
 import asyncio
 import time
-from array import array
-from collections import deque
-from collections.abc import Callable
 
 from smg_grpc_servicer.errors import RequestError, Trailers, unreturnable
 from smg_grpc_servicer.ipc.link import MOST_BACKLOG_BYTES
 from smg_grpc_servicer.ipc.manager_client import MANAGER_GONE, ManagerClient
 from smg_grpc_servicer.ipc.work import Cancel, Detail, Embed, Finish, Generate, Row, scheduler_id
 from smg_grpc_servicer.limits.unread import UnreadStreams
-from smg_grpc_servicer.recovery.attempts import Attempt, made_by
+from smg_grpc_servicer.recovery.attempts import Attempt
+from smg_grpc_servicer.recovery.moving import blameless
+from smg_grpc_servicer.shm.images import remove_segments
 from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
 from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
-from smg_grpc_servicer.worker.requests.kept import Kept
 from smg_grpc_servicer.worker.requests.logprobs import encode_input_logprobs, encode_output_logprobs
+from smg_grpc_servicer.worker.requests.past import Past
+from smg_grpc_servicer.worker.requests.stream import Sample, Stream
 
 _CHUNK_BYTES = 1 << 20
-
-
-class Sample:
-    __slots__ = (
-        *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
-        *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
-        *("is_continued", "dp_rank", "breaks", "due_at"),
-    )
-
-    def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
-        self.stream = stream
-        self.index = index
-        self.tokens = array("I")
-        self.last_token_at = 0.0
-        self.is_ready = False
-        self.finish: Finish | None = None
-        self.prompt_tokens = prompt_tokens
-        self.cached_tokens = 0
-        self.reasoning_tokens = 0
-        # Serialized messages. Joined, they parse as one whose lists are joined.
-        self.input_logprobs = b""
-        self.logprobs = bytearray()
-        # Its prompt's counts are then those that the first engine gave.
-        self.is_continued = False
-        self.dp_rank: int | None = None
-        # Where a chunk may end, in tokens and in bytes of `logprobs`: about once in each MiB.
-        self.breaks: tuple[tuple[int, int], ...] = ()
-        self.due_at = 0
-
-    def is_due(self) -> bool:
-        """Under its stream's `interval`. The first token goes at once."""
-        if is_due := len(self.tokens) >= self.due_at:
-            self.due_at = len(self.tokens) + self.stream.interval
-        return is_due or self.finish is not None
-
-
-class Stream:
-    def __init__(self, work: Generate | Embed, unread: UnreadStreams) -> None:
-        self.unread = unread
-        self.caller_id = work.caller_id
-        self.lora_id = work.lora_id
-        self.trace_headers = work.trace_headers
-        self.attempts: list[Attempt] = []
-        # Set if it can outlive its engine.
-        self.kept: Kept | None = None
-        self.id_prefix = work.id_prefix
-        self.is_incremental = isinstance(work, Generate) and work.stream and not work.is_replay
-        self.is_counted = not (work.is_warmup or work.is_replay)
-        # Tokens to gather for a chunk, where the client asks for more than a scheduler gathers.
-        self.interval = 0
-        self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
-        self.started_at = time.monotonic()
-        self.first_token_at: float | None = None
-        self.logprob_bytes = 0
-        self.ready: deque[Sample] = deque()
-        self.error: RequestError | None = None
-        # Set only while the handler waits with nothing to do.
-        self.waiter: asyncio.Future[None] | None = None
-        # Returns False if the last write is still under way.
-        self.send_at_once: Callable[[Sample], bool] | None = None
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it needs more from an engine."""
-        return self.error is None and any(sample.finish is None for sample in self.samples)
-
-    @property
-    def has_sent(self) -> bool:
-        return any(each.finish or (self.is_incremental and each.tokens) for each in self.samples)
-
-    @property
-    def made_by(self) -> int | None:
-        """The number of the weights that its tokens are from."""
-        return made_by(self.attempts) if any(each.tokens for each in self.samples) else None
-
-    def token_counts(self) -> list[int]:
-        return [len(sample.tokens) for sample in self.samples if sample.finish is None]
-
-    def progress(self) -> list[list[int] | None]:
-        return [None if sample.finish else sample.tokens.tolist() for sample in self.samples]
-
-    def start_over(self) -> None:
-        """Forget the output of unfinished samples, of which the client must have none."""
-        for sample in self.samples:
-            if sample.finish is None:
-                self.logprob_bytes -= len(sample.input_logprobs) + len(sample.logprobs)
-                del sample.tokens[:], sample.logprobs[:]
-                sample.input_logprobs, sample.reasoning_tokens, sample.breaks = b"", 0, ()
-
-    async def wait(self, samples: int = 1) -> None:
-        while len(self.ready) < samples and self.error is None:
-            self.waiter = asyncio.get_running_loop().create_future()
-            await self.waiter
-
-    def take_ready(self) -> Sample:
-        """After `wait`, a sample with output to send. Raises RequestError if the request failed."""
-        if self.error is not None:
-            raise self.error
-        sample = self.ready.popleft()
-        sample.is_ready = False
-        return sample
-
-    def mark_ready(self, sample: Sample) -> None:
-        if not sample.is_ready:
-            sample.is_ready = True
-            self.ready.append(sample)
-            self.wake()
-
-    def wake(self) -> None:
-        waiter, self.waiter = self.waiter, None
-        if waiter is not None and not waiter.done():
-            waiter.set_result(None)
 
 
 class Streams:
@@ -162,32 +50,38 @@ class Streams:
         """Well before the link would give its peer up."""
         return self.manager.backlog > MOST_BACKLOG_BYTES // 4
 
-    def open(self, work: Generate | Embed) -> Stream:
+    def open(self, work: Generate | Embed, past: Past | None = None) -> Stream:
         """Send the work on. The caller must `close` the stream."""
         if not self.manager.connected:
-            raise RequestError("UNAVAILABLE", MANAGER_GONE)
+            raise blameless("refused", MANAGER_GONE)
         if self.is_backed_up:
             raise RequestError(
                 "RESOURCE_EXHAUSTED", "the request manager is not taking requests in"
             )
-        stream = Stream(work, self.unread)
-        self.start_attempt(stream, work)
+        stream = Stream(work, self.unread, past)
+        if stream.is_live:
+            self.start_attempt(stream, work)
+        elif work.images is not None:
+            remove_segments(work.images.segments)
         self._open[stream] = None
         return stream
 
-    def open_for_later(self, work: Generate | Embed) -> Stream:
+    def open_for_later(self, work: Generate | Embed, past: Past | None) -> Stream:
         """As `open`, but the first attempt is the caller's to start."""
-        stream = Stream(work, self.unread)
+        stream = Stream(work, self.unread, past)
         self._open[stream] = None
         return stream
 
     def start_attempt(self, stream: Stream, work: Generate | Embed) -> None:
         """Under new keys, so that no late row of an earlier attempt is taken for this one's."""
         work.trace_headers = stream.trace_headers
+        stream.gate = None
         if stream.attempts:
             work.is_retry, work.made_by = True, stream.made_by
-            if isinstance(work, Generate):
-                work.progress = stream.progress()
+        if isinstance(work, Generate) and (stream.attempts or stream.past):
+            work.progress = stream.progress()
+        if stream.past and work.made_by is None:
+            work.resumed_from = stream.past.weights_id or None
         work.key = self._next_key
         stream.attempts.append(Attempt(self.run, range(work.key, work.key + work.samples)))
         self._next_key += work.samples
@@ -250,9 +144,11 @@ class Streams:
     def has_streams(self) -> bool:
         return any(sample.stream.is_incremental for sample in self._unfinished.values())
 
-    def fail_all(self, error: RequestError) -> None:
+    def fail_all(self, reason: str, *, is_orderly: bool) -> None:
+        error, excused = RequestError("UNAVAILABLE", reason), blameless("drain", reason)
         for stream in self._open:
-            self.fail(stream, error)
+            is_excused = is_orderly and not (stream.is_live and stream.is_suspect)
+            self.fail(stream, excused if is_excused else error)
 
     def fail(self, stream: Stream, error: RequestError) -> None:
         self.lost += error.code == "UNAVAILABLE" and stream.is_counted and stream.is_live
@@ -267,7 +163,8 @@ class Streams:
         if served:
             stats.prompt_tokens += first.prompt_tokens
             stats.cached_tokens += first.cached_tokens
-        if all(sample.finish and sample.finish.reason != "abort" for sample in stream.samples):
+        has_ended = all(each.finish and each.finish.reason != "abort" for each in stream.samples)
+        if has_ended and stream.past is None:
             stats.end_to_end.observe(now - stream.started_at)
         if self.meter is not None:
             for sample in served:
@@ -302,7 +199,7 @@ class Streams:
 
     def _deliver(self, rows: list[Row]) -> None:
         now = time.monotonic()
-        find = self._unfinished.get
+        find, gate = self._unfinished.get, self.manager.gate
         for key, tokens, detail in rows:
             sample = find(key)
             if sample is None:
@@ -311,10 +208,10 @@ class Streams:
             try:
                 if detail is not None and not self._absorb(key, sample, detail):
                     continue
+                if stream.gate is not gate:
+                    stream.note_weights(gate)
                 if tokens:
                     sample.tokens.fromlist(tokens)
-                    if (attempt := stream.attempts[-1]).weights is None:
-                        attempt.weights = self.manager.gate.number_for(stream.lora_id)
                     if stream.is_counted:
                         self._count_tokens(sample, len(tokens), now)
                 if stream.interval and not sample.is_due():
@@ -366,4 +263,6 @@ class Streams:
 
 def _trailers(finish: Finish) -> Trailers:
     # With this one, the router answers 422.
-    return (("smg-constraint-failed", "engine"),) if finish.fault == "constraint" else ()
+    return (
+        (("smg-constraint-failed", "engine"),) if finish.fault == "constraint" else finish.trailers
+    )

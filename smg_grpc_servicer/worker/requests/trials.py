@@ -15,7 +15,8 @@ from smg_grpc_servicer.ipc.facts import EngineFacts
 from smg_grpc_servicer.ipc.work import CONSTRAINT_OPTIONS, PROBE_PREFIX, Embed, Generate
 from smg_grpc_servicer.recovery.policy import REPLAYED_TOKENS, Size, tokens_to_replay
 from smg_grpc_servicer.worker.requests.inference import Inference
-from smg_grpc_servicer.worker.requests.streams import Stream, Streams
+from smg_grpc_servicer.worker.requests.stream import Stream
+from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.warmup_plan import ordinary_tokens
 
 # Seconds that a replay gets beyond its blank's, as for a constraint to compile.

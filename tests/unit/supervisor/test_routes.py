@@ -110,7 +110,7 @@ async def test_a_malformed_request_is_refused_and_not_logged(port, rest):
 
 
 async def test_a_client_that_falls_silent_is_let_go_and_a_long_call_is_not(port, monkeypatch):
-    monkeypatch.setattr("smg_grpc_servicer.supervisor.http.CLIENT_PATIENCE", 0.5)
+    monkeypatch.setattr("smg_grpc_servicer.rpc.http.CLIENT_PATIENCE", 0.5)
     port.call_takes = 1
     in_the_head, in_the_body, whole = await asyncio.gather(
         port.send(POST), port.send(POST + b"Content-Length: 9\r\n\r\n{"), port.send(POST + b"\r\n")

@@ -7,6 +7,14 @@ COPY pyproject.toml README.md LICENSE ./
 COPY smg_grpc_servicer ./smg_grpc_servicer
 RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
+# The router's sidecar, which has neither SGLang nor torch: docker build --target relay
+FROM python:3.12-slim AS relay
+COPY --from=wheel /wheels /wheels
+RUN python3 -m pip install --no-cache-dir /wheels/*.whl
+USER 65532:65532
+EXPOSE 29002
+ENTRYPOINT ["smg-servicer", "relay"]
+
 FROM ${SGLANG_IMAGE}
 # The base has no bytecode and our user cannot write any, so each process would compile its imports.
 # SGLang may lie outside site-packages. Some packages hold files that are not Python 3, which is

@@ -28,7 +28,7 @@ define lint
 	$(STUBS) --check
 endef
 
-.PHONY: install serve serve-chat check test test-compat test-full lint stubs bench soak
+.PHONY: install serve serve-chat fleet check test test-compat test-full lint stubs bench soak
 
 install: .venv/.sglang-$(SGLANG)
 
@@ -39,6 +39,10 @@ serve: install
 # A chat model, with the router's OpenAI API in front of it.
 serve-chat: install
 	@exec $(BIN)/python scripts/serve_with_router.py $(CHAT_MODEL) $(ARGS)
+
+# Two replicas, the relay and the router.
+fleet: install
+	@exec $(BIN)/python scripts/serve_fleet.py $(MODEL) $(ARGS)
 
 # In an environment of its own, which has no SGLang.
 check: $(LIGHT)/.installed
@@ -64,6 +68,7 @@ bench: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks.soak_relay $(ARGS)
 	MIXED_ROUNDS=500 MIXED_SEED=1 $(BIN)/pytest tests/compat/test_small_pool.py -k mixed --timeout 1800
 
 lint: install

@@ -2,14 +2,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import against, embed, real, scripted, starts, throughput, trials, tricks
+from benchmarks import against, embed, real, relay, scripted, starts, throughput, trials, tricks
 from benchmarks.report import report
 
 
 def main():
     parts = {
         part.__name__.rpartition(".")[2]: part
-        for part in (embed, starts, trials, throughput, tricks, scripted, real)
+        for part in (embed, starts, trials, relay, throughput, tricks, scripted, real)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--rounds", type=int, default=3)

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import starts, throughput, trials, tricks
+from benchmarks import relay, starts, throughput, trials, tricks
 from benchmarks.contenders import FLOOR, OFFLINE, OURS, PYTHON, RUST
 from benchmarks.scripted import HELD, SHAPES, flat_out
 
@@ -28,6 +28,8 @@ TARGETS = [
     (starts.RECOVERY, (starts.START, PYTHON), 1 / 5),
     (HELD, None, 1),
     *((trials.steps(streams), None, 4) for streams in trials.STREAMS),
+    (relay.GAP, None, 1),
+    *((relay.cpu(streams), (relay.cpu(streams), relay.BARE), 1.3) for streams, *_ in relay.LOADS),
     ("front-end memory (MiB)", ("front-end memory (MiB)", PYTHON), 1),
     *((tricks.CPU, (tricks.CPU, f"without {trick}"), 0.9) for trick in tricks.TRICKS),
     (tricks.MEMORY, (tricks.MEMORY, "without heap trims"), 0.9),

@@ -14,7 +14,7 @@ from fetch_model import fetch_model
 SERVICER = str(Path(sys.executable).with_name("smg-servicer"))
 ROUTER = (
     *(sys.executable, "-m", "smg.launch_router", "--host", "127.0.0.1", "--port", "8000"),
-    *("--prometheus-host", "127.0.0.1", "--worker-urls", "grpc://127.0.0.1:30000"),
+    *("--prometheus-host", "127.0.0.1"),
     # By default the router would take minutes to notice a change of health.
     *("--health-check-interval-secs", "1", "--health-success-threshold", "1"),
     *("--cb-timeout-duration-secs", "5", "--log-level", "warn"),
@@ -36,7 +36,13 @@ def main() -> int:
     try:
         while all(process.poll() is None for process in running):
             if len(running) == 1 and is_ready():
-                router = [*ROUTER, "--model-path", folder]
+                router = [
+                    *ROUTER,
+                    "--model-path",
+                    folder,
+                    "--worker-urls",
+                    "grpc://127.0.0.1:30000",
+                ]
                 running.append(subprocess.Popen(router, start_new_session=True))
                 print("the OpenAI API is at http://127.0.0.1:8000/v1", flush=True)
             time.sleep(1)

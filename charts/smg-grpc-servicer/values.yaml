@@ -142,6 +142,30 @@ router:
     type: ClusterIP
     port: 80
     annotations: {}
+  # A sidecar that moves a stream to another replica when its own is lost. See docs/relay.md.
+  # It needs Kubernetes 1.29, and is not for a prefill/decode pair.
+  relay:
+    enabled: false
+    # The Dockerfile's target `relay`. An empty repository means image.repository with "-relay"
+    # appended, and an empty tag the servers' tag.
+    image:
+      repository: ""
+      tag: ""
+      pullPolicy: IfNotPresent
+    # Each process can use one core, and carries the streams of some of the replicas.
+    workers: 1
+    # For the requests and responses that a move needs. Leave room for it in `resources`.
+    maxKeptMib: 1024
+    ports:
+      # Each replica gets a loopback port from here upwards.
+      first: 31000
+      metrics: 29002
+    # Flags for `smg-servicer relay`.
+    extraArgs: []
+    resources:
+      requests:
+        cpu: 1
+        memory: 1536Mi
   # Flags for `python3 -m smg.launch_router`.
   extraArgs: []
   # It takes the tokenizer from a server. With HF_ENDPOINT here it asks that hub first, and only

@@ -1,5 +1,6 @@
 """The relay's Prometheus series."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
@@ -26,6 +27,7 @@ class Totals:
         self.moved = Counter(dict.fromkeys(moves, 0))
         self.lost = Counter(dict.fromkeys(get_args(LossCause), 0))
         self.unprotected = 0
+        self.since = time.time()
 
     def add(self, counts: Counts) -> None:
         self.moved.update(counts.moved)
@@ -50,13 +52,14 @@ def relay_metrics(
     ):
         yield CounterMetricFamily(_PREFIX + name, meaning, count)
     reports = carriers.reports
-    for name, meaning, count in (
+    for name, meaning, value in (
         ("streams", "Open Generate calls.", sum(each.streams for each in reports)),
         ("streams_waiting", "Those that need a replica.", sum(each.waiting for each in reports)),
         ("kept_bytes", "Kept for moves.", sum(each.kept_bytes for each in reports)),
         ("kept_limit_bytes", "The --max-kept-mib.", settings.max_kept_mib << 20),
+        ("start_time_seconds", "Unix time at which the relay started.", totals.since),
     ):
-        yield GaugeMetricFamily(_PREFIX + name, meaning, count)
+        yield GaugeMetricFamily(_PREFIX + name, meaning, value)
     labels = ["address", "port", "state"]
     states = GaugeMetricFamily(_PREFIX + "replica_state", "1 for each one's state.", labels=labels)
     for route, condition in replicas.items():

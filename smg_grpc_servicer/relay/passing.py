@@ -30,7 +30,8 @@ def unavailable(details: str) -> Status:
 
 
 def is_down(replica: Replica) -> Status:
-    return unavailable(f"the replica at {replica.address} is {replica.condition}")
+    cause = f": {replica.trouble}" if replica.condition == "unreachable" else ""
+    return unavailable(f"the replica at {replica.address} is {replica.condition}{cause}")
 
 
 def headers_of(context: Context) -> Metadata:

@@ -51,6 +51,8 @@ class Replica:
             credentials = grpc.ssl_channel_credentials(*settings.tls)
             self.channel = grpc.aio.secure_channel(route.address, credentials, options)
         self.condition: Condition = "starting"
+        # In gRPC's words, why it was last unreachable.
+        self.trouble = ""
         self.state = ReplicaState()
         # While it loads again, those that it had.
         self.weights_ids: dict[str, str] = {}
@@ -61,10 +63,6 @@ class Replica:
     @property
     def is_down(self) -> bool:
         return self.condition in ("unreachable", "frozen")
-
-    @property
-    def is_connected(self) -> bool:
-        return self.channel.get_state() is grpc.ChannelConnectivity.READY
 
     @property
     def load(self) -> int:
@@ -110,7 +108,7 @@ class Replica:
     async def _wait_after(self, error: grpc.aio.AioRpcError) -> None:
         self.state, self._silence = ReplicaState(), 0.0
         if error.code() not in _CANNOT_BE_WATCHED:
-            self.condition = "unreachable"
+            self.condition, self.trouble = "unreachable", error.details() or ""
             await asyncio.sleep(_WATCH_AGAIN_AFTER)
             return
         if self.condition != "unwatched":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import time
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from smg_grpc_servicer.errors import quoted
 from smg_grpc_servicer.recovery.moving import BLAMELESS, CONVICTED, TICKET
 from smg_grpc_servicer.relay.fleet import Fleet, Need
 from smg_grpc_servicer.relay.messages import Counts, LossCause, MoveCause, RelaySettings
@@ -19,10 +21,14 @@ from smg_grpc_servicer.relay.replica import Replica
 from smg_grpc_servicer.relay.transcript import Budget, Transcript
 from smg_grpc_servicer.rpc.health_service import Context
 
+logger = logging.getLogger(__name__)
+
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
 _RESUME = "/smg.servicer.v1.Streams/Resume"
 # What gRPC makes of a connection that breaks.
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
+# gRPC has no other sign of it. If these words change, a move counts as one off a lost replica.
+_NEVER_SENT = "failed to connect"
 _NO_ROOM = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNIMPLEMENTED)
 # After these, nobody can say that the request was not the cause.
 _LOSSES = ("lost", "frozen")
@@ -122,6 +128,7 @@ class RelayedStream:
             if cause != "refused" or self._cause is None:
                 first_status, left_at, self._cause = status, time.monotonic(), cause
             self._losses += cause in _LOSSES
+            logger.debug("stream %s must move (%s): %s", self.ticket, cause, quoted(status.details))
             replica = await self._find_a_replica(first_status, left_at)
             assert self._need is not None
             request = [self._transcript.resume_request(self._need.weights_id)]
@@ -132,39 +139,32 @@ class RelayedStream:
         self, replica: Replica, method: str, request: list[bytes]
     ) -> tuple[Status, MoveCause | None]:
         """Returns how it ended, and why the stream should go elsewhere, if it should."""
-        has_answered, was_connected = False, replica.is_connected
-        call, status = None, is_down(replica)
+        fleet = self._shared.fleet
         if replica.is_down:
-            was_connected = False
-        else:
-            headers = [
-                *self.headers,
-                (TICKET, self.ticket),
-                *self._shared.fleet.convictions_header(),
-            ]
-            call = replica.call(method, request.pop(), headers, self._context.time_remaining())
-            self.replica, self._call = replica, call
-            has_answered = await self._pass_on(call)
-            if self._call is None:
-                self.replica = None
-                return unavailable(f"{_HAS_LEFT} {replica.address}"), self._leaves_for
-        self.replica = self._call = None
-        request.clear()
+            request.clear()
+            return self._after(replica, is_down(replica), "refused")
+        headers = [*self.headers, (TICKET, self.ticket), *fleet.convictions_header()]
+        call = replica.call(method, request.pop(), headers, self._context.time_remaining())
+        self.replica, self._call = replica, call
+        has_answered = await self._pass_on(call)
+        was_interrupted, self.replica, self._call = self._call is None, None, None
+        if was_interrupted:
+            return unavailable(f"{_HAS_LEFT} {replica.address}"), self._leaves_for
         self._shared.mover.remove(self)
-        if call is not None:
-            status = await status_of(call)
+        status = await status_of(call)
+        fleet.note_convictions(filter(None, [status.trailer(CONVICTED)]))
+        is_unanswered_move = method == _RESUME and not has_answered
+        return self._after(replica, status, _cause_of(status, is_unanswered_move))
+
+    def _after(
+        self, replica: Replica, status: Status, cause: MoveCause | None
+    ) -> tuple[Status, MoveCause | None]:
         self._release_place()
-        self._shared.fleet.note_convictions(filter(None, [status.trailer(CONVICTED)]))
-        is_turned_away = not has_answered and (
-            (status.code in _BROKEN and not was_connected)
-            or (status.code in _NO_ROOM and method == _RESUME)
-        )
-        cause = "refused" if is_turned_away else _EXCUSES.get(status.trailer(BLAMELESS))
         if cause == "refused":
             self._shunned_until[replica] = time.monotonic() + _SHUNS_FOR
-        elif cause is not None or status.code in _BROKEN:
+        elif cause is not None:
             replica.doubt()
-        return status, cause or ("lost" if status.code in _BROKEN else None)
+        return status, cause
 
     async def _pass_on(self, call: Any) -> bool:
         """Until the call ends or is interrupted. Returns whether it had a response."""
@@ -285,3 +285,11 @@ class RelayedStream:
         place, self._place = self._place, None
         if place is not None:
             place.release()
+
+
+def _cause_of(status: Status, is_unanswered_move: bool) -> MoveCause | None:
+    if excuse := _EXCUSES.get(status.trailer(BLAMELESS)):
+        return excuse
+    if status.code in _BROKEN:
+        return "refused" if status.details.startswith(_NEVER_SENT) else "lost"
+    return "refused" if is_unanswered_move and status.code in _NO_ROOM else None

@@ -196,3 +196,49 @@ SmgServicerTargetMissing:
     firing:
       9m: []
       11m: [{severity: critical, summary: Prometheus cannot scrape any pod of models/smg-x.}]
+
+SmgServicerRelayStreamsLost:
+  - series:
+      'smg_servicer_relay_streams_lost_total{job="models/smg-x-relay", pod="a", cause="no_sibling"}': 0x7 3x92
+      'smg_servicer_relay_streams_lost_total{job="models/smg-x-relay", pod="a", cause="handed_back"}': 0x7 9x92
+    firing:
+      1m: []
+      15m:
+        - {job: models/smg-x-relay, pod: a, cause: no_sibling, severity: critical,
+           summary: The relay in a could not move 3 streams within the last 15 minutes (no_sibling).}
+      20m: []
+
+SmgServicerRelayStreamsWaiting:
+  - series:
+      'smg_servicer_relay_streams_waiting{job="models/smg-x-relay", pod="a"}': 0 5x12 0x6
+      'smg_servicer_relay_streams_waiting{job="models/smg-x-relay", pod="paced"}': 0 200 90 0x16
+    firing:
+      2m: []
+      3m:
+        - {job: models/smg-x-relay, pod: a, severity: warning,
+           summary: The relay in a has 5 streams that wait for a replica.}
+      4m: []
+
+SmgServicerRelayMemoryFull:
+  - series:
+      'smg_servicer_relay_streams_unprotected_total{job="models/smg-x-relay", pod="a"}': 0x7 1x92
+    firing:
+      1m: []
+      5m:
+        - {job: models/smg-x-relay, pod: a, severity: warning,
+           summary: The relay in a left streams unprotected within the last 15 minutes.}
+      20m: []
+
+SmgServicerRelayRestarts:
+  - series:
+      'smg_servicer_relay_carrier_restarts_total{job="models/smg-x-relay", pod="a"}': 0x7 1x92
+      'smg_servicer_relay_start_time_seconds{job="models/smg-x-relay", pod="b"}': 100x7 220x92
+      'smg_servicer_relay_start_time_seconds{job="models/smg-x-relay", pod="new"}': _x7 220x92
+    firing:
+      1m: []
+      5m:
+        - {job: models/smg-x-relay, pod: a, severity: critical,
+           summary: "The relay in a, or one of its processes, restarted within the last 15 minutes."}
+        - {job: models/smg-x-relay, pod: b, severity: critical,
+           summary: "The relay in b, or one of its processes, restarted within the last 15 minutes."}
+      20m: []

@@ -61,6 +61,15 @@ def router_template(objects):
     return one(objects, "Deployment", ROUTER)["spec"]["template"]
 
 
+def relay_template(objects):
+    """The router's pod, as if its sidecar were its only container."""
+    template = router_template(objects)
+    return {
+        **template,
+        "spec": {**template["spec"], "containers": template["spec"]["initContainers"]},
+    }
+
+
 def container_of(template):
     """The first, which is also the one that `kubectl exec` takes."""
     return template["spec"]["containers"][0]

@@ -2,10 +2,19 @@
 
 import contextlib
 import json
+import re
 import urllib.parse
 import urllib.request
 
-from tests.chart.helm import NAMESPACE, one, pod_templates, selects
+from tests.chart.helm import (
+    NAMESPACE,
+    ROUTER,
+    dashboard_of,
+    one,
+    pod_templates,
+    relay_template,
+    selects,
+)
 from tests.chart.kubelet import port_named
 from tests.chart.tools import daemon, program
 from tests.support.server import free_ports
@@ -26,6 +35,29 @@ class Prometheus:
     def query(self, expression):
         return self.get("query", query=expression)["result"]
 
+    def results(self, expression):
+        """Of a dashboard's expression."""
+        values = {"__rate_interval": "5m", "job": "models/smg-x", "pod": POD}
+        found = self.query(re.sub(r"\$(\w+)", lambda m: values[m[1]], expression))
+        return [each for each in found if each["value"][1] != "NaN"]
+
+    def check_panels(self, objects, *, of_the_relay=False):
+        targets = [
+            target
+            for panel in dashboard_of(objects)["panels"]
+            for target in panel.get("targets", [])
+            if ("smg_servicer_relay_" in target["expr"]) == of_the_relay
+        ]
+        assert targets
+        for target in targets:
+            query = target["expr"].replace("${job}", "$job")
+            found = wait_until(lambda query=query: self.results(query), what=query)
+            labels = re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])
+            assert set(labels) <= set(found[0]["metric"])
+            # One misspelt side of an `or` would leave the whole with data.
+            for selector in re.findall(r"\w+\{[^}]*\}", query):
+                assert self.results(selector), selector
+
     def firing(self):
         alerts = self.get("alerts")["alerts"]
         return {each["labels"]["alertname"]: each for each in alerts if each["state"] == "firing"}
@@ -38,10 +70,11 @@ def write_rules(directory, objects):
 
 
 @contextlib.contextmanager
-def running_prometheus(directory, objects):
+def running_prometheus(directory, objects, *, of_the_relay=False):
     config = directory / "prometheus.yaml"
     rules = str(write_rules(directory, objects))
-    config.write_text(json.dumps({"rule_files": [rules], "scrape_configs": [_scrape(objects)]}))
+    scrape = _scrape(objects, of_the_relay)
+    config.write_text(json.dumps({"rule_files": [rules], "scrape_configs": [scrape]}))
     prometheus = Prometheus(f"127.0.0.1:{free_ports(1)}")
     flags = (f"--config.file={config}", f"--storage.tsdb.path={directory}/data")
     command = (program("prometheus"), *flags, f"--web.listen-address={prometheus.address}")
@@ -56,11 +89,13 @@ def running_prometheus(directory, objects):
         yield prometheus
 
 
-def _scrape(objects):
+def _scrape(objects, of_the_relay):
     """As the Prometheus Operator would write it, with a fixed target in place of discovery."""
     monitor, [template] = one(objects, "PodMonitor")["spec"], pod_templates(objects)
+    if of_the_relay:
+        monitor, template = one(objects, "PodMonitor", ROUTER)["spec"], relay_template(objects)
     assert selects(monitor["selector"]["matchLabels"], template)
-    [endpoint] = monitor["podMetricsEndpoints"]
+    endpoint = monitor["podMetricsEndpoints"][-1]
     target = f"127.0.0.1:{port_named(template, endpoint['port'])}"
     return {
         "job_name": "replaced-by-the-relabeling",

@@ -29,6 +29,7 @@ class RouterPod:
         self.template, self.address = template, address
         self.log_path = directory / f"router-{address}.log"
         command, environment = resolve(template, lambda name, key: key)
+        command = [word.replace("=/relay/", f"={directory}/") for word in command]
         command += [f"--host={address}", f"--prometheus-host={address}"]
         kubeconfig = cluster.kubeconfig_of(template["spec"]["serviceAccountName"])
         environment |= {"HOME": str(directory), "KUBECONFIG": str(kubeconfig)}

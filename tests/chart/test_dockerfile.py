@@ -16,19 +16,27 @@ from smg_grpc_servicer import __version__
 from tests.chart.helm import pod_templates, render
 from tests.chart.tools import attempt, program, run
 from tests.scripted.server import ScriptedServer
+from tests.support.calls import completes
+from tests.support.relay import Relay
 from tests.support.server import ROOT
 from tests.support.waiting import wait_until
 
 DOCKERFILE = ROOT / "Dockerfile"
 
 
-def instructions():
-    lines = DOCKERFILE.read_text().replace("\\\n", " ").splitlines()
+def instructions(target=None):
+    """Those that build a target, which by default is the last stage."""
+    stages = DOCKERFILE.read_text().replace("\\\n", " ").split("\nFROM ")
+    wheel, chosen = (
+        next(each for each in stages if each.split("\n")[0].endswith(ending))
+        for ending in (" AS wheel", f" AS {target}" if target else stages[-1].split("\n")[0])
+    )
+    lines = f"FROM {wheel}\nFROM {chosen}".splitlines()
     return [line.split(maxsplit=1) for line in lines if line and not line.startswith("#")]
 
 
-def last(keyword):
-    return [rest for name, rest in instructions() if name == keyword][-1]
+def last(keyword, target=None):
+    return [rest for name, rest in instructions(target) if name == keyword][-1]
 
 
 def lint(path):
@@ -77,12 +85,12 @@ class Image:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content)
 
-    def replay(self):
+    def replay(self, target=None):
         """Both stages share the root, so a COPY between them has nothing to do."""
         rules = (ROOT / ".dockerignore").read_text().splitlines()
         in_context = {rule[1:] for rule in rules if rule.startswith("!")}
         workdir = self.root
-        for keyword, rest in instructions():
+        for keyword, rest in instructions(target):
             if keyword == "WORKDIR":
                 workdir = self.root / rest.lstrip("/")
                 workdir.mkdir(exist_ok=True)
@@ -166,3 +174,17 @@ def test_the_entrypoint_serves_passes_the_healthcheck_and_ends_on_sigterm(image,
         assert len(server.generate(tokens=4).output_ids) == 4
         server.process.send_signal(signal.SIGTERM)
         assert server.wait_exit() == 0
+
+
+def test_the_relays_target_relays_without_sglang_or_torch(tmp_path):
+    image = Image(tmp_path)
+    image.replay("relay")
+    assert [each for each in ("sglang", "torch") if (image.packages / each).exists()] == []
+    program, command = json.loads(last("ENTRYPOINT", "relay"))
+    assert command == "relay"
+    with (
+        ScriptedServer(tmp_path, shift=0) as server,
+        Relay(tmp_path, [server], command=[tmp_path / "venv" / "bin" / program]) as relay,
+    ):
+        assert completes(relay.wait_ready(1).stream())[0].completion_tokens == 4
+        assert {each.cmdline()[0].startswith(str(tmp_path)) for each in relay.family()} == {True}

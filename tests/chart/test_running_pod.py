@@ -129,25 +129,12 @@ def test_every_series_that_an_autoscaler_names_is_scraped(pod, prometheus):
 
 def test_every_panel_has_data(objects, generate, prometheus):
     completes(generate(8))
-    dashboard = dashboard_of(objects)
-    variables = {"$__rate_interval": "5m", "$job": "models/smg-x", "$pod": POD}
-
-    def results(expression):
-        expression = re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
-        return [each for each in prometheus.query(expression) if each["value"][1] != "NaN"]
-
-    for variable in dashboard["templating"]["list"][1:]:
+    values = {"job": "models/smg-x", "pod": POD}
+    for variable in dashboard_of(objects)["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        assert {each["metric"][label] for each in results(series)} == {variables[f"${label}"]}
-    targets = [target for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    assert targets
-    for target in targets:
-        query = target["expr"]
-        found = wait_until(lambda query=query: results(query), what=query)
-        assert set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])) <= set(found[0]["metric"])
-        # One misspelt side of an `or` would leave the whole with data.
-        for selector in re.findall(r"\w+\{[^}]*\}", query):
-            assert results(selector), selector
+        found = wait_until(lambda series=series: prometheus.results(series))
+        assert {each["metric"][label] for each in found} == {values[label]}
+    prometheus.check_panels(objects)
 
 
 def test_a_frozen_scheduler_is_restarted_in_place_and_the_alerts_tell(pod, generate, prometheus):

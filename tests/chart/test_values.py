@@ -12,6 +12,10 @@ def routed(**router):
     return {"router": {"enabled": True, **router}}
 
 
+def relayed(**relay):
+    return routed(relay={"enabled": True, **relay})
+
+
 def scaled(**autoscaling):
     return {"autoscaling": {"enabled": True, **autoscaling}}
 
@@ -76,6 +80,14 @@ REFUSALS = [
     (routed(ports={"http": 29000}), "router.ports.http and router.ports.metrics must differ"),
     (routed(extraArgs=["--port=80"]), "router.extraArgs has --port: set the value router.ports"),
     (routed(podLabels={"app.kubernetes.io/name": "a"}), "router.podLabels cannot set"),
+    ({"router": {"relay": {"enabled": True}}}, "needs router.enabled"),
+    (
+        relayed() | {"disaggregationMode": "decode", "pairedWith": "y"},
+        "half of a pair's request is in the peer",
+    ),
+    (relayed(ports={"metrics": 29000}), "router.relay.ports.metrics must differ"),
+    (relayed(ports={"first": 28000}), "must be below router.relay.ports.first"),
+    (relayed(extraArgs=["--workers=2"]), "set the value router.relay.workers"),
     (scaled(minReplicas=0), "'/autoscaling/minReplicas': minimum"),
     (scaled(minReplicas=5), "cannot be above autoscaling.maxReplicas"),
     (scaled(kvUsageRatio=70), "/autoscaling/kvUsageRatio"),
@@ -105,5 +117,6 @@ def test_the_schema_has_no_value_that_values_yaml_does_not_show():
     whole = json.loads((CHART / "values.schema.json").read_text())
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     optional = ("resources.limits", "resources.claims")
-    expected = {"global", *optional, *(f"router.{name}" for name in optional)}
+    parts = ("", "router.", "router.relay.")
+    expected = {"global", *(part + name for part in parts for name in optional)}
     assert set(missing(whole, values, "")) == expected

@@ -1,7 +1,6 @@
 """One real engine with the overlap scheduler, ended in every way in the middle of its streams."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -12,45 +11,18 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from smg_grpc_servicer.instance import temp_dir
-from tests.support.calls import chunks, failure
+from tests.support.calls import failure
 from tests.support.fair_time import stretched
 from tests.support.faults import FaultyServer, steps_of_trials
-from tests.support.models import decode, distilgpt2, encode, tiny_llama
+from tests.support.mixed import KINDS, LONG_STOP, TOKENS, seen
+from tests.support.models import decode, distilgpt2, tiny_llama
 from tests.support.readers import Reader, in_background, stays_live_until_read
 from tests.support.router import Router
 from tests.support.server import nothing_left_of
 from tests.support.waiting import holds_until, wait_until
 
-TOKENS = 80
 STALL, HANG = 3, 6
 POISON = 4242
-# The model spells it in 70 tokens, and the tokenizer in 9.
-LONG_STOP = "x" * 70
-STOPS = {"ignore_eos": False}
-SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 60, "maxItems": 60}
-KINDS = [
-    {},
-    {"stream": False},
-    {"sampling": {"n": 3}},
-    {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0},
-    {"return_logprob": True, "token_ids_logprob": [5, 6], "stream": False},
-    {"sampling": {"frequency_penalty": 2, "logit_bias": {"7": 20, "8": 19}}},
-    {"sampling": {"presence_penalty": 2, "logit_bias": {"7": 9, "8": 8}}},
-    {"sampling": {"repetition_penalty": 2, "logit_bias": {"7": 9, "8": 8}}},
-    # It stops as soon as it may.
-    {"sampling": STOPS | {"min_new_tokens": 70, "stop_token_ids": [9], "logit_bias": {"9": 99}}},
-    # The stop string is longer than the break is late, so it spans it.
-    {
-        "sampling": STOPS | {"logit_bias": {str(*encode("x")): 99}, "stop": [LONG_STOP]},
-        "stream": False,
-    },
-    {"sampling": {"regex": "(ab|cd){20}[0-9]{60}[x-z]{300}"}},
-    {"sampling": {"json_schema": json.dumps(SCHEMA)}},
-    {"require_reasoning": True},
-    {"lora_id": "later"},
-    {"lora_id": "later", "return_logprob": True, "sampling": {"n": 2, "stream_interval": 7}},
-    {"return_hidden_states": True, "stream": False},
-]
 
 
 @pytest.fixture(scope="module")
@@ -105,29 +77,6 @@ def start_mixed(server):
     ]
 
 
-def seen(reader):
-    """What must be equal, and the numbers that may differ by rounding."""
-    exact, numbers = [], []
-    for complete in reader.completes():
-        streamed = chunks(reader.responses, complete.index)
-        logprobs = complete.output_logprobs
-        numbers += [*logprobs.token_logprobs]
-        numbers += [each for chunk in streamed for each in chunk.output_logprobs.token_logprobs]
-        numbers += [each.value for each in complete.input_logprobs.token_logprobs]
-        for position in (*logprobs.top_logprobs, *logprobs.token_ids_logprobs):
-            numbers += position.values
-            position.ClearField("values")
-        numbers += [each.values[0] for each in complete.all_hidden_states]
-        for name in ("input_logprobs", "all_hidden_states"):
-            complete.ClearField(name)
-        logprobs.ClearField("token_logprobs")
-        if len(reader.completes()) > 1:
-            # Whether a sample finds its sibling's prompt cached is a matter of timing.
-            complete.ClearField("cached_tokens")
-        exact.append((complete, reader.tokens(complete.index)))
-    return exact, numbers
-
-
 @pytest.fixture(scope="module")
 def undisturbed(running_server):
     results = list(map(seen, start_mixed(running_server().wait_ready(120))))
@@ -168,9 +117,8 @@ def test_sigkill_and_a_second_one_during_the_restart(server, undisturbed):
     assert server.metric("requests_resumed_total") - resumed == 32
 
 
-@pytest.mark.parametrize(
-    "fault", [{"raises": "broken"}, pytest.param({"blocks": True}, marks=pytest.mark.long)], ids=str
-)
+@pytest.mark.long
+@pytest.mark.parametrize("fault", [{"raises": "broken"}, {"blocks": True}], ids=str)
 def test_a_forward_that_fails(server, undisturbed, fault, tmp_path):
     quarantined = server.metric("requests_quarantined_total")
     readers, restarts = in_the_middle(server), server.status().recovery.restarts

@@ -1,6 +1,7 @@
 """The relay as a process: what it passes through, whom it finds, and how it ends."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 from smg_grpc_servicer.ipc import calls
 from tests.contract.conftest import SMALL_WINDOW
+from tests.contract.test_transport import tls_flags, write_certificate
 from tests.scripted.scheduler import expected_tokens
 from tests.scripted.server import ScriptedServer
 from tests.support.calls import completes, failure, generate_request
@@ -205,3 +207,16 @@ def test_a_bad_flag_is_named(flags, words):
         result = run_cli("relay", "--port", free_ports(), *flags)
     assert (result.returncode, words in result.stderr) == (1, True), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_replicas_behind_mutual_tls(start, tmp_path):
+    for name in ("server", "client"):
+        write_certificate(tmp_path, name)
+    server = start(*tls_flags(tmp_path), "--ssl-ca-certs", tmp_path / "client.crt", shift=0)
+    files = {"--ca-cert": "server.crt", "--cert": "client.crt", "--key": "client.key"}
+    flags = [word for flag, name in files.items() for word in (flag, tmp_path / name)]
+    with Relay(tmp_path, f"{server.address},localhost:{server.port + 2}", *flags) as relay:
+        assert completes(relay.wait_ready(1).stream())[0].completion_tokens == 4
+        # That port speaks no TLS.
+        asked = (relay.stub(1).HealthCheck, pb.HealthCheckRequest())
+        wait_until(lambda: re.search("is unreachable: .*handshake", failure(*asked)[1], re.I))

@@ -1,4 +1,4 @@
-"""Resume on a scripted scheduler: what it counts, what it refuses, and how a client learns the id."""
+"""Resume on a scripted scheduler: what it counts and refuses, and how a client learns the id."""
 
 import copy
 

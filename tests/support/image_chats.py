@@ -108,7 +108,7 @@ class Chat:
         return router.post(
             "/v1/chat/completions",
             model=name or self.folder,
-            messages=[{"role": "user", "content": list(map(_content, self.parts))}],
+            messages=[{"role": "user", "content": list(map(as_content, self.parts))}],
             max_tokens=TOKENS,
             temperature=0,
             logprobs=True,
@@ -169,7 +169,7 @@ def check_a_cached_part_of_an_image(server, folder):
     assert span["offset"] < complete.cached_tokens <= middle
 
 
-def _content(part):
+def as_content(part):
     if isinstance(part, str):
         return {"type": "text", "text": part}
     file = io.BytesIO()

@@ -218,9 +218,10 @@ class Server:
         """As when its container is killed. What that would remove with it is removed too."""
         family, instance_id = self.family(), self.status().instance_id
         shm = self.status_stub.GetShmNamespace(status_pb2.GetShmNamespaceRequest())
+        self.killed_at = time.monotonic()
+        # Stopped first, so that none outlives another long enough to tell of it.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             self.signal_whole(number, family)
-        self.killed_at = time.monotonic()
         self.process.wait()
         wait_until(lambda: not any(map(is_running, family)))
         for path in (*files_of(instance_id), Path("/dev/shm", shm.args_segment)):

@@ -7,7 +7,7 @@ import pytest
 
 from scripts.draw_engine_run import diagram
 from smg_grpc_servicer.cli.serve_settings import parse_settings
-from smg_grpc_servicer.flags import OWN_FLAGS, SHARED_FLAGS
+from smg_grpc_servicer.flags import OWN_FLAGS, RELAY_FLAGS, SHARED_FLAGS
 from tests.support.docs import example
 from tests.support.server import ROOT
 
@@ -32,6 +32,11 @@ def test_every_flag_is_documented():
     assert [
         each.option for each in OWN_FLAGS + SHARED_FLAGS if f"`{each.option}`" not in text
     ] == []
+
+
+def test_every_flag_of_the_relay_is_documented():
+    text = (ROOT / "docs/relay.md").read_text()
+    assert [each.option for each in RELAY_FLAGS if f"`{each.option}`" not in text] == []
 
 
 def test_the_config_example(tmp_path):

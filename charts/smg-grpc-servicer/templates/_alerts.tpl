@@ -2,6 +2,7 @@
 {{- define "smg.alerts" -}}
 {{- $limits := .Values.monitoring.alerts -}}
 {{- $job := printf "job=%q" (include "smg.job" .) -}}
+{{- $relays := printf "job=%q" (print (include "smg.job" .) "-relay") -}}
 {{- $pod := "{{ $labels.pod }}" -}}
 {{- $rank := "{{ $labels.dp_rank }}" -}}
 {{- $duration := "{{ $value | humanizeDuration }}" -}}
@@ -104,11 +105,35 @@ SmgServicerErrorRate:
   severity: critical
   summary: Pod {{ $pod }} fails {{ $share }} of its requests.
   expr: >-
-    sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Embed",
+    sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Resume|Embed",
     code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"}[5m]))
-    / sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Embed"}[5m]))
+    / sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Resume|Embed"}[5m]))
     > {{ $limits.errorRatio }}
   for: 5m
+
+# The router tries a request again that is handed back to it.
+SmgServicerRelayStreamsLost:
+  severity: critical
+  summary: The relay in {{ $pod }} could not move {{ $count }} streams within the last 15 minutes ({{ "{{ $labels.cause }}" }}).
+  expr: round(increase(smg_servicer_relay_streams_lost_total{ {{- $relays }}, cause!="handed_back"}[15m])) > 0
+
+SmgServicerRelayStreamsWaiting:
+  severity: warning
+  summary: The relay in {{ $pod }} has {{ $count }} streams that wait for a replica.
+  expr: smg_servicer_relay_streams_waiting{ {{- $relays }}} > 0
+  for: 2m
+
+SmgServicerRelayMemoryFull:
+  severity: warning
+  summary: The relay in {{ $pod }} left streams unprotected within the last 15 minutes.
+  expr: increase(smg_servicer_relay_streams_unprotected_total{ {{- $relays }}}[15m]) > 0
+
+SmgServicerRelayRestarts:
+  severity: critical
+  summary: The relay in {{ $pod }}, or one of its processes, restarted within the last 15 minutes.
+  expr: >-
+    increase(smg_servicer_relay_carrier_restarts_total{ {{- $relays }}}[15m]) > 0
+    or changes(smg_servicer_relay_start_time_seconds{ {{- $relays }}}[15m]) > 0
 
 SmgServicerTargetMissing:
   severity: critical

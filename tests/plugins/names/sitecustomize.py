@@ -1,4 +1,4 @@
-"""A name server for tests: `*.test` has the addresses in the file $NAMES, and "down" is a failure."""
+"""A name server: `*.test` and `*.svc` have the addresses in $NAMES, where "down" is a failure."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ _resolve = socket.getaddrinfo
 
 
 def getaddrinfo(host, port, *args, **kwargs):
-    if not str(host).endswith(".test"):
+    if not str(host).endswith((".test", ".svc")):
         return _resolve(host, port, *args, **kwargs)
     addresses = Path(os.environ["NAMES"]).read_text().split()
     if addresses == ["down"]:

@@ -69,6 +69,9 @@ terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: cache, mountPath: /cache}
+  {{- if $router.relay.enabled }}
+  - {name: relay, mountPath: {{ include "smg.discoveryFile" . | dir }}, readOnly: true}
+  {{- end }}
   {{- with $router.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -86,8 +89,15 @@ volumeMounts:
 {{- if $v.router.apiKey.name }}
 - --api-key=$(ROUTER_API_KEY)
 {{- end }}
+{{- if $v.router.relay.enabled }}
+- --discovery-provider=file
+- --discovery-file={{ include "smg.discoveryFile" . }}
+{{- /* It drops a server that has long been unready, and takes it back only when it reads the file. */}}
+- --discovery-check-interval-secs={{ int $readiness.periodSeconds }}
+{{- else }}
 {{- range include "smg.discoveryFlags" . | splitList " " }}
 - {{ quote . }}
+{{- end }}
 {{- end }}
 {{- /* It asks what the kubelet asks, as often. Its own default notices a stall after 3 minutes. */}}
 - --health-check-interval-secs={{ int $readiness.periodSeconds }}
@@ -110,7 +120,10 @@ volumeMounts:
 {{- with $v.pairedWith }} --{{ ternary "decode" "prefill" (eq $v.disaggregationMode "prefill") }}-selector {{ include "smg.discoverySelector" (dict "root" $ "instance" .) }}{{ end }}
 {{- end -}}
 
-{{/* As long as a server gives its requests. */}}
+{{/*
+As long as a server gives its requests. With a relay that may be short, since a server's streams
+move. A router's own do not.
+*/}}
 {{- define "smg.routerDrainSeconds" -}}
-{{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds | max 10 }}
+{{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds | max (ternary 610 10 .Values.router.relay.enabled) }}
 {{- end -}}

@@ -39,11 +39,19 @@ spec:
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      {{- if $router.relay.enabled }}
+      automountServiceAccountToken: false
+      initContainers:
+        - {{ include "smg.relayContainer" . | indent 10 | trim }}
+      {{- end }}
       containers:
         - {{ include "smg.routerContainer" . | indent 10 | trim }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: cache, emptyDir: {}}
+        {{- if $router.relay.enabled }}
+        - {name: relay, emptyDir: {}}
+        {{- end }}
         {{- with $router.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

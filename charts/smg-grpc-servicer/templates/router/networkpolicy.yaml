@@ -3,6 +3,9 @@
 {{- $ports := .Values.router.ports }}
 {{- $callers := include "smg.rule" (dict "from" $policy.clients "port" $ports.http) }}
 {{- $scrapers := include "smg.rule" (dict "from" $policy.scrapers "port" $ports.metrics) }}
+{{- if .Values.router.relay.enabled }}
+{{- $scrapers = print $scrapers (include "smg.rule" (dict "from" $policy.scrapers "port" .Values.router.relay.ports.metrics)) }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

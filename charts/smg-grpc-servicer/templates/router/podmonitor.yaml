@@ -14,4 +14,11 @@ spec:
       relabelings:
         {{- /* A job of its own, or a router would pass for a server in the alerts. */}}
         - {action: replace, targetLabel: job, replacement: {{ print (include "smg.job" .) "-router" | quote }}}
+    {{- if .Values.router.relay.enabled }}
+    - port: relay-metrics
+      path: /metrics
+      interval: {{ .Values.monitoring.intervalSeconds }}s
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: {{ print (include "smg.job" .) "-relay" | quote }}}
+    {{- end }}
 {{- end }}

@@ -4,6 +4,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- $metadata }}
+{{- /* Also with a relay: the routers from before it was enabled watch pods until they are gone. */}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

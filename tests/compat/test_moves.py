@@ -114,9 +114,14 @@ def start_mixed(fleet, relay=None, router=None):
     for server in fleet.replicas:
         assert server.stub.FlushCache(common.FlushCacheRequest(timeout_s=10)).success
     relay, router = relay or fleet.relay, router or fleet.router
+    # SGLang makes the id of an adapter on the command line from its name and its path.
+    [adapter] = server.stub.ListLoadedLoRAAdapters(
+        pb.ListLoadedLoRAAdaptersRequest()
+    ).loaded_adapters
+    direct = [kind | {"lora_id": adapter.lora_id} if "lora_id" in kind else kind for kind in KINDS]
     readers = [
         Reader(relay.stream([100 + number, 222, 3333, 44], TOKENS, timeout=300, **fields))
-        for number, fields in enumerate(KINDS)
+        for number, fields in enumerate(direct)
     ]
     # Shuffled a little, so that taking turns gives each kind to each replica.
     kinds = [*CHATS, *CHATS[1:], CHATS[0]]

@@ -18,10 +18,10 @@ def blocks(page):
 
 
 @contextlib.contextmanager
-def first_terminal(command, log):
-    def has_a_standby():
+def first_terminal(command, log, awaited="a standby is ready"):
+    def has_said_it():
         assert terminal.poll() is None, log.read_text()
-        return "a standby is ready" in log.read_text()
+        return awaited in log.read_text()
 
     # As in a fresh shell, with none of the tests' shortcuts and none of make's own variables.
     shortcuts = ("SGLANG", "SMG_", "OMP_", "MAKE", "MFLAGS", "ARGS")
@@ -31,7 +31,7 @@ def first_terminal(command, log):
             [*SHELL, command], stdout=output, stderr=output, cwd=ROOT, env=env, process_group=0
         )
     try:
-        wait_until(has_a_standby, 300, slowest_poll=POLL_OF_A_START)
+        wait_until(has_said_it, 300, slowest_poll=POLL_OF_A_START)
         yield
     finally:
         os.killpg(terminal.pid, signal.SIGINT)
@@ -43,12 +43,23 @@ def paste(commands):
 
 
 def test_the_readme(tmp_path):
-    serve, calls, _own_model, kill = blocks("README.md")
+    serve, calls, _own_model, kill, _move = blocks("README.md")
     with first_terminal(serve, tmp_path / "log"):
         assert "smg_servicer_phase" in paste([calls])
         disturbed = paste([kill])
         assert "requests_resumed_total 1.0" in paste(["curl -s 127.0.0.1:30001/metrics"])
         assert disturbed == paste([kill.replace("kill -KILL $scheduler;", "")])
+
+
+def test_the_readmes_fleet(tmp_path):
+    move, log = blocks("README.md")[-1], tmp_path / "log"
+    body = '{"model": "distilbert/distilgpt2", "prompt": "Hello", "max_tokens": 4}'
+    ask = f"curl -sf 127.0.0.1:8000/v1/completions -H 'Content-Type: application/json' -d '{body}'"
+    with first_terminal("make fleet", log, "the fleet is ready"):
+        assert paste([move.replace("kill -KILL $replica;", "")]) == paste([move])
+        assert 'moved_total{cause="lost"} 1.0' in paste(["curl -s 127.0.0.1:29002/metrics"])
+        assert '"completion_tokens":4' in paste([ask])
+        wait_until(lambda: log.read_text().count("the fleet is ready") == 2, 300)
 
 
 def test_the_tutorial(tmp_path):

@@ -58,10 +58,12 @@ test-compat: install
 	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile -m patient tests/compat' \
 		'-m "not patient and not long" tests/compat' -- $(ARGS)
 
-# The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts.
+# The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts. The docs'
+# walks run real models with every core.
+WALKS := tests/full/test_walks.py
 test-full: install
-	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile tests/full' \
-		'-m long tests/compat' -- $(ARGS)
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile --ignore $(WALKS) tests/full' \
+		$(WALKS) '-m long tests/compat' -- $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -300,7 +300,9 @@ class Supervisor:
             by_signal = -(first.exit_code or 0)
             was_signalled = first.exit_code is None or by_signal in _SIGNALS_FROM_OUTSIDE
             incident = Incident("crash", cause, was_signalled, has_own_words=by_signal > 0)
-            if by_signal == signal.SIGBUS and full_folders(self._instance):
+            # Its parent may have taken the exit code first.
+            may_be_sigbus = by_signal == signal.SIGBUS or first.exit_code is None
+            if may_be_sigbus and full_folders(self._instance):
                 incident.met_a_full_folder = True
             self._restart(incident)
             return

@@ -191,8 +191,8 @@ def test_nan_with_no_way_back_serves_nothing_until_it_is_mended(tmp_path, new_to
             server, checkpoint(tiny_llama(), tmp_path / "latest", made.without("norm")), "unloaded"
         )
         server.kill()
-        assert server.wait_exit(200) == 1
-        assert "unloaded" in server.log.splitlines()[-1]
+        wait_until(lambda: "no longer has the weights" in server.reason("readiness"), 200)
+        assert (server.check("liveness"), failure(server.stream)[0]) == (True, "UNAVAILABLE")
 
 
 def test_a_server_on_random_weights_has_nothing_to_compare_with(tmp_path, new_tokens):

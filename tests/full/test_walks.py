@@ -11,6 +11,8 @@ from tests.support.waiting import POLL_OF_A_START, wait_until
 
 # So that a pipeline fails with any of its commands.
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+# A shell's background job ignores Ctrl-C, and so would all that these tests start from one.
+AT_A_TERMINAL = ("env", "--default-signal=INT")
 
 
 def blocks(page):
@@ -28,7 +30,12 @@ def first_terminal(command, log, awaited="a standby is ready"):
     env = {name: value for name, value in os.environ.items() if not name.startswith(shortcuts)}
     with log.open("w") as output:
         terminal = subprocess.Popen(
-            [*SHELL, command], stdout=output, stderr=output, cwd=ROOT, env=env, process_group=0
+            [*AT_A_TERMINAL, *SHELL, command],
+            stdout=output,
+            stderr=output,
+            cwd=ROOT,
+            env=env,
+            process_group=0,
         )
     try:
         wait_until(has_said_it, 300, slowest_poll=POLL_OF_A_START)

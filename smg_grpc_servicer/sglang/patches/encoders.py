@@ -23,7 +23,8 @@ def mend_before_loading(sgl: Sglang, config: Any) -> None:
     elif home.endswith(".transformers") and "roberta" in config.hf_config.model_type:
         raise FatalError(
             "SGLang's Transformers backend gives RoBERTa's tokens the wrong positions: serve it "
-            'with --json-model-override-args \'{"architectures": ["XLMRobertaModel"]}\''
+            'with --json-model-override-args \'{"architectures": ["XLMRobertaModel"], '
+            '"position_embedding_type": "absolute"}\''
         )
 
 

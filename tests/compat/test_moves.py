@@ -24,9 +24,11 @@ from tests.support.mixed import KINDS, LONG_STOP, SCHEMA, TOKENS, seen
 from tests.support.models import decode, encode
 from tests.support.readers import Reader, in_background
 from tests.support.relay import Relay
-from tests.support.vision_models import tiny_qwen25_vl
+from tests.support.vision_models import tiny_qwen3_vl
 from tests.support.waiting import wait_until
 
+# The router knows a family by its name.
+MODEL = "qwen3-vl"
 STEP = 0.05
 DRAIN = 2
 ENDLESS = {"ignore_eos": True}
@@ -45,7 +47,7 @@ CHATS = [
 @pytest.fixture(scope="module")
 def adapter(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    with open(f"{tiny_qwen25_vl()}/config.json") as file:
+    with open(f"{tiny_qwen3_vl()}/config.json") as file:
         config = json.load(file)
     text, generator = config.get("text_config", config), torch.Generator().manual_seed(0)
     shapes = {"A": (8, text["hidden_size"]), "B": (text["hidden_size"], 8)}
@@ -66,7 +68,7 @@ def adapter(tmp_path_factory):
 def running(tmp_path_factory, adapter):
     directory = tmp_path_factory.mktemp("moves")
     flags = (
-        *("--model-path", tiny_qwen25_vl(), "--served-model-name", "tiny"),
+        *("--model-path", tiny_qwen3_vl(), "--served-model-name", MODEL),
         *("--drain-timeout", DRAIN, "--reasoning-parser", "deepseek-r1"),
         *("--lora-paths", f"later={adapter}", "--lora-backend", "torch_native"),
         "--enable-return-hidden-states",
@@ -91,7 +93,7 @@ def fleet(running):
 def chat(router, number, **fields):
     """By index its text, then its usage and its logprobs."""
     parts = [decode([300 + number, 11]), *[picture(number)] * fields.pop("image", False)]
-    body = {"model": "tiny", "temperature": 0, "max_tokens": TOKENS, "separate_reasoning": False}
+    body = {"model": MODEL, "temperature": 0, "max_tokens": TOKENS, "separate_reasoning": False}
     body |= {"messages": [{"role": "user", "content": list(map(as_content, parts))}], **fields}
     if body.pop("stream", True):
         body["stream_options"] = {"include_usage": True}
@@ -250,6 +252,9 @@ def test_a_killed_worker_and_a_second_loss_in_the_same_streams(fleet, undisturbe
     had = len(started[0][0].tokens())
     os.kill(first.pids("worker")[0], signal.SIGKILL)
     wait_until(lambda: len(started[0][0].tokens()) > had + 5, 60)
+    # Or a request that starts over there would rightly count its own prompt as cached.
+    flush = common.FlushCacheRequest(timeout_s=10)
+    assert first.wait_ready().stub.FlushCache(flush, wait_for_ready=True).success
     second.kill_whole()
     assert_undisturbed(started, undisturbed)
     assert_moved(fleet, 32 + 10, "lost", moved)

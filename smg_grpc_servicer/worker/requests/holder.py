@@ -1,6 +1,6 @@
 """A worker's part in a recovery: it holds its requests, tries the suspects, and sends all again.
 
-A crash parses no request, and the sending yields after each: there can be thousands of long ones.
+A crash parses no request, and the sending takes rests: there can be thousands of long ones.
 """
 
 import asyncio
@@ -29,6 +29,10 @@ from smg_grpc_servicer.worker.requests.kept import fingerprint
 from smg_grpc_servicer.worker.requests.stream import Stream
 from smg_grpc_servicer.worker.requests.streams import Streams
 from smg_grpc_servicer.worker.requests.trials import Sent, Trials
+
+# A call takes many turns of the event loop, so one turn between two long requests is too little.
+_BUSY_SECONDS = 0.02
+_REST_SECONDS = 0.004
 
 
 class Holder:
@@ -148,6 +152,7 @@ class Holder:
         self._on_change()
 
     async def _resume_all(self) -> None:
+        rested_at = time.monotonic()
         for stream in self._held:
             if stream.is_live and stream.kept is not None:
                 if stream.kept.obstacle:
@@ -158,7 +163,9 @@ class Holder:
                     self._streams.fail(stream, error)
                 self._tally.stats.resumed += stream.is_live and len(stream.attempts) == 2
             self._held.remove(stream)
-            await asyncio.sleep(0)
+            if time.monotonic() - rested_at > _BUSY_SECONDS:
+                await asyncio.sleep(_REST_SECONDS)
+                rested_at = time.monotonic()
         self._on_change()
 
     def _among(self, stream: Stream, batch: dict[str, InHand]) -> dict[int, InHand]:

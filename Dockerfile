@@ -25,7 +25,7 @@ RUN sglang="$(python3 -P -c 'import importlib.util as u; print(*u.find_spec("sgl
 COPY --from=wheel /wheels /wheels
 # The base may hold the PyPI distribution of the same name. At an equal version, pip would keep it.
 RUN python3 -m pip uninstall --yes --break-system-packages smg-grpc-servicer \
-    && python3 -m pip install --no-cache-dir --break-system-packages /wheels/*.whl
+    && python3 -m pip install --no-cache-dir --break-system-packages "$(ls /wheels/*.whl)[tracing]"
 # FlashInfer makes links inside its own package at run time, which only root could do.
 RUN find "$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
     -type d -path '*/flashinfer_cubin/cubins*' -exec chmod 1777 {} +
@@ -41,6 +41,6 @@ RUN smg-servicer --version
 
 EXPOSE 30000 30001 30002
 # Docker has one check for both purposes. The empty service waits for warm-up and rides out a stall.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["smg-servicer", "probe", "--service="]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["smg-servicer", "probe", "--local", "--service="]
 # No shell and no init: as pid 1 the supervisor gets SIGTERM, and it reaps orphans itself.
 ENTRYPOINT ["smg-servicer", "serve", "--host=0.0.0.0"]

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from smg_grpc_servicer.logs import level_named
+from smg_grpc_servicer.logs.lines import level_named
+
+_MOST_BUCKETS = 100
 
 
 class Flag(NamedTuple):
@@ -71,6 +73,14 @@ def _counts(text: str) -> list[object]:
     return [_count(word) for word in text.replace(",", " ").split()]
 
 
+def _bucket_edges(text: str) -> tuple[float, ...]:
+    edge = _number(float, 1e-6, 1e9, "numbers of seconds above 0")
+    edges = sorted(set(map(edge, text.replace(",", " ").split())))
+    if not 1 <= len(edges) <= _MOST_BUCKETS:
+        raise ValueError(f"must list 1 to {_MOST_BUCKETS} edges, not {len(edges)}")
+    return tuple(edges)
+
+
 def _side_port(text: str) -> float | None:
     if text.lower() == "off":
         return None
@@ -85,7 +95,10 @@ _delay = _number(float, 0, 1e9, "a number of seconds of at least 0")
 _from_zero = _number(int, 0, 2**31 - 1, "0 or more")
 _on_or_off = _choice("on", "off")
 
+LOG_FORMAT_FLAG = Flag("log_format", _choice("text", "json"), "text, or json for one object a line")
+
 OWN_FLAGS = (
+    LOG_FORMAT_FLAG,
     Flag(
         "metrics_port",
         _side_port,
@@ -146,6 +159,16 @@ OWN_FLAGS = (
     Flag("max_message_mib", _mebibytes, "size of the largest request"),
     Flag("max_output_mib", _mebibytes, "logprobs and hidden states that one request may gather"),
     Flag("image_transport", _choice("auto", "inline"), "auto (/dev/shm where it can) or inline"),
+    Flag(
+        "latency_buckets",
+        _bucket_edges,
+        "edges of the latency histograms, as in 0.5,2,10 (default: 24 from 0.001 to 320)",
+    ),
+    Flag(
+        "cache_dir",
+        _text,
+        "where models are downloaded: it must be writable, and is cleared of broken-off downloads",
+    ),
 )
 
 # SGLang's flags that concern the front end.
@@ -195,6 +218,7 @@ RELAY_FLAGS = (
     Flag("max_message_mib", _mebibytes, "size of the largest request"),
     Flag("drain_timeout", _delay, "seconds that streams get to finish after SIGTERM"),
     Flag("log_level", level_named, "log level"),
+    LOG_FORMAT_FLAG,
 )
 
 PARSED_ARGS_FLAG = Flag("engine_args_fd", _count, "")

@@ -3,6 +3,10 @@
 import msgspec
 
 _USUAL_RESTARTS = 3
+_LATENCY_BUCKETS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.3, 0.5, 0.6),
+    *(1.0, 2.0, 2.5, 5.0, 10.0, 20.0, 30.0, 40.0, 60.0, 80.0, 160.0, 320.0),
+)
 
 
 class Settings(msgspec.Struct, kw_only=True, frozen=True):
@@ -14,10 +18,13 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     workers: int = 1
     node_rank: int = 0
     log_level: str = "info"
+    log_format: str = "text"
     log_requests: bool = False
     log_requests_level: int = 0
     log_requests_format: str = "text"
     enable_metrics: bool = False
+    latency_buckets: tuple[float, ...] = _LATENCY_BUCKETS
+    cache_dir: str | None = None
 
     stall_timeout: float = 10.0
     hang_timeout: float = 180.0
@@ -76,6 +83,10 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
         return min(0.25, self.stall_timeout / 10)
 
     @property
+    def request_lines_format(self) -> str:
+        return "json" if self.log_format == "json" else self.log_requests_format
+
+    @property
     def is_follower(self) -> bool:
         return self.node_rank > 0
 
@@ -89,5 +100,6 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
             return self.engine_restarts
         return _USUAL_RESTARTS if nodes == 1 and not self.is_follower else 0
 
-    def address(self, port: int) -> str:
-        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+    def address(self, port: int, host: str | None = None) -> str:
+        host = host or self.host
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -6,6 +6,7 @@ import sys
 
 from smg_grpc_servicer import __version__
 from smg_grpc_servicer.errors import FatalError
+from smg_grpc_servicer.logs.lines import print_last_words
 
 _COMMANDS = {
     "serve": "start SGLang's schedulers and serve them over gRPC",
@@ -14,6 +15,7 @@ _COMMANDS = {
     "status": "show a server's phase, verdicts, ranks and workers",
     "probe": "exit 0 if a health service says SERVING, and 1 if not",
     "attach": "add a worker to a running server",
+    "download": "fetch models or adapters into the hub's cache, ahead of a start",
 }
 
 
@@ -39,7 +41,7 @@ def main() -> None:
     try:
         sys.exit(command.run(own_parser, sys.argv[2:]))
     except FatalError as error:
-        print(f"{error.context}error: {error}", file=sys.stderr)
+        print_last_words(f"{error.context}error: {error}")
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -5,18 +5,18 @@ from urllib.parse import urlsplit
 import uvloop
 
 from smg_grpc_servicer.cli import client
+from smg_grpc_servicer.cli.log_start import asked_format, start_log
 from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError, quoted
 from smg_grpc_servicer.flags import RELAY_FLAGS
-from smg_grpc_servicer.logs import configure_logging, never_block_on_stderr
 from smg_grpc_servicer.relay.coordinator import Coordinator
 from smg_grpc_servicer.relay.messages import RelaySettings, Source
 
 
 def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    start_log("relay", "warning", asked_format(argv, {}))
     settings = parse_settings(parser, argv)
-    never_block_on_stderr()
-    configure_logging("relay", settings.log_level)
+    start_log("relay", settings.log_level, settings.log_format)
     raise_the_limit()
 
     async def relay() -> int:

@@ -1,13 +1,14 @@
 import argparse
+import os
 
+from smg_grpc_servicer.cli.log_start import asked_format, start_log
 from smg_grpc_servicer.cli.serve_settings import parse_settings
-from smg_grpc_servicer.logs import configure_logging, never_block_on_stderr
 
 
 def run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    never_block_on_stderr()
-    configure_logging("supervisor", "warning")
+    start_log("supervisor", "warning", asked_format(argv, os.environ))
     settings = parse_settings(parser, argv)
+    start_log("supervisor", settings.log_level, settings.log_format)
     # After parsing, so that --help and mistakes answer at once.
     from smg_grpc_servicer.supervisor.start import run_server
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from smg_grpc_servicer.cli import client
 from smg_grpc_servicer.errors import FatalError
-from smg_grpc_servicer.logs import TIME_FORMAT
+from smg_grpc_servicer.logs.lines import TIME_FORMAT
 from smg_grpc_servicer.proto.status_pb2 import (
     Event,
     GetHistoryRequest,

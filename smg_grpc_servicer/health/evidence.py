@@ -19,6 +19,8 @@ class Load(msgspec.Struct, kw_only=True):
     # Waiting for the prefill or decode peer to show up, and for it to move the KV cache.
     awaiting_peer: int = 0
     transferring: int = 0
+    # Those of the two kinds above that SGLang counts among its waiting requests.
+    queued_for_peer: int = 0
     # The last attempt to admit a request found it waiting for its cached prefix to be fetched.
     waits_on_storage: bool = False
     is_paused: bool = False

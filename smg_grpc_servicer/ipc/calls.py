@@ -9,7 +9,7 @@ from msgspec import Meta
 from smg_grpc_servicer.errors import Code, RequestError
 from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.ipc.work import Cancel, Embed, Generate, Rows
-from smg_grpc_servicer.logs import level_named
+from smg_grpc_servicer.logs.lines import level_named
 
 PauseMode = Literal["in_place", "retract", "abort"]
 

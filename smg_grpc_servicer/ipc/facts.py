@@ -71,6 +71,13 @@ class SeriesLayout(msgspec.Struct):
     end_to_end: list[float] | None = None
 
 
+class Tracing(msgspec.Struct):
+    """Where spans go, under --enable-trace."""
+
+    endpoint: str
+    service_name: str
+
+
 class EngineFacts(msgspec.Struct, kw_only=True):
     sglang_version: str
     device: str
@@ -117,7 +124,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     runs_logit_processors: bool = False
     has_lora: bool = False
     max_adapters: int | None = None
-    traces: bool = False
+    tracing: Tracing | None = None
     tokenizer_dir: str | None = None
     series: SeriesLayout = msgspec.field(default_factory=SeriesLayout)
 

@@ -177,6 +177,8 @@ class WorkerFailure(msgspec.Struct, tag=True):
 
 class Hello(msgspec.Struct, tag=True):
     pid: int
+    # Where to open its Ledger.
+    ledger_path: str
 
 
 class WorkerReport(msgspec.Struct, tag=True):
@@ -187,6 +189,8 @@ class WorkerReport(msgspec.Struct, tag=True):
     warmup: Warmup
     # What happened since the last report.
     stats: RequestStats | None
+    # Since it started, in the order of OUTCOMES.
+    outcomes: list[int]
     dropped_log_lines: int = 0
     # Of the samples that have no token yet.
     prefill_pending_tokens: int = 0
@@ -245,6 +249,8 @@ class Bulletin(msgspec.Struct, tag=True):
     model_info: dict[str, Any] = {}
     logging: SetLogLevel | None = None
     is_gated: bool = False
+    # Requests stand still: in a pause, a restart, or a step that is far too long.
+    is_stuck: bool = False
     is_draining: bool = False
     # The file whose lock lets one worker warm up at a time, if there are several.
     warmup_lock: str | None = None

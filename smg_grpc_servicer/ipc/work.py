@@ -181,6 +181,8 @@ class Finish(msgspec.Struct, omit_defaults=True):
     hidden_states: list[list[float]] = []
     spec_accepted_tokens: int = 0
     spec_draft_tokens: int = 0
+    # For an abort: an Abort call named it, and no operator ended it.
+    is_callers_wish: bool = False
     # Cached prompt tokens by where they were found, if the scheduler says.
     cache_sources: dict[str, int] | None = None
 
@@ -195,6 +197,9 @@ class Detail(msgspec.Struct, omit_defaults=True):
     output_logprobs: Logprobs | None = None
     finish: Finish | None = None
     dp_rank: int | None = None
+    # Both so far, in this scheduler.
+    queue_seconds: float | None = None
+    retractions: int = 0
 
     @classmethod
     def of_error(cls, error: RequestError) -> "Detail":

@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 import uvloop
+from msgspec.structs import replace
 
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.health.time_limits import TimeLimits
@@ -24,7 +25,8 @@ from smg_grpc_servicer.ipc.reports import (
     Stop,
     Warmed,
 )
-from smg_grpc_servicer.logs import configure_logging, drain_log, never_block_on_stderr
+from smg_grpc_servicer.logs.lines import configure_logging
+from smg_grpc_servicer.logs.outlet import drain_log, never_block_on_stderr
 from smg_grpc_servicer.manager.engine import Engine, Launcher
 from smg_grpc_servicer.manager.manager import RequestManager
 from smg_grpc_servicer.manager.notify import notify
@@ -81,7 +83,11 @@ async def serve(instance: Instance, engine: Engine) -> None:
     await loop.create_unix_connection(lambda: supervisor, sock=connection)
     engine.start(manager)
     await listen(instance.manager_socket, manager.accept)
-    adapters = [(each, survey(each.lora_path)) for each in engine.preloaded_adapters]
+    # Callers know an adapter by its name, as they do one that is loaded later.
+    adapters = [
+        (replace(each, lora_id=each.lora_name), survey(each.lora_path))
+        for each in engine.preloaded_adapters
+    ]
     supervisor.send(of_this_run(manager.step()))
     supervisor.send(of_this_run(EngineLoaded(engine.facts, engine.files, adapters)))
     resume_collections()
@@ -100,7 +106,8 @@ def main() -> None:
     never_block_on_stderr()
     instance = args_segment.read(int(sys.argv[1]))
     # The first engine has given every notice and warning already.
-    configure_logging("manager", "error" if is_standby() else instance.settings.log_level)
+    level = "error" if is_standby() else instance.settings.log_level
+    configure_logging("manager", level, instance.settings.log_format)
     try:
         if WEIGHT_CACHE_ARGUMENT in sys.argv[2:]:
             module = instance.settings.engine.partition(":")[0]

@@ -9,7 +9,7 @@ from smg_grpc_servicer.ipc.calls import Call, Gate, Identify, Result, ToManager
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import ControlEnded, EngineReport
 from smg_grpc_servicer.ipc.work import PROBE_PREFIX, Cancel, Detail, Embed, Generate
-from smg_grpc_servicer.logs import dropped_log_lines
+from smg_grpc_servicer.logs.outlet import dropped_log_lines
 from smg_grpc_servicer.manager.engine import Engine, EngineRow
 from smg_grpc_servicer.manager.operations import Operations
 from smg_grpc_servicer.manager.ranks import Ranks

@@ -9,7 +9,7 @@ from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.answering import as_result
 from smg_grpc_servicer.ipc.calls import Operation, Result
 from smg_grpc_servicer.ipc.reports import ControlEnded
-from smg_grpc_servicer.logs import set_level
+from smg_grpc_servicer.logs.lines import set_level
 from smg_grpc_servicer.manager.adapters import Adapters
 from smg_grpc_servicer.manager.control import ControlCalls
 from smg_grpc_servicer.manager.engine import Engine

@@ -38,6 +38,7 @@ class _Route:
     caller_id: str
     # Its scheduler has been told to abort it.
     is_aborted: bool = False
+    is_callers_wish: bool = False
 
 
 @dataclass(slots=True)
@@ -149,6 +150,8 @@ class RequestTable:
                 if route.is_aborted and detail and detail.finish and detail.finish.code:
                     # Some of SGLang's queues end an aborted request as a failure, with a filler.
                     tokens, detail = [], Detail(finish=Finish("abort"))
+                if route.is_callers_wish and detail and detail.finish:
+                    detail.finish.is_callers_wish = True
                 frame.append((route.key, tokens, detail))
             if detail is None:
                 continue
@@ -176,6 +179,8 @@ class RequestTable:
     async def abort_caller_id(self, caller_id: str) -> int:
         """End every request with exactly this id, even if its scheduler is frozen."""
         rids = list(self._by_caller_id.get(caller_id, ()))
+        for rid in rids:
+            self._routes[rid].is_callers_wish = True
         await self.abort(rids, Abort.patience)
         return len(rids)
 
@@ -192,6 +197,8 @@ class RequestTable:
     def end(self, rids: list[str], detail: Detail) -> None:
         for rid in rids:
             route = self._abort(rid)
+            if detail.finish is not None:
+                detail.finish.is_callers_wish = route.is_callers_wish
             route.client.link.send(Rows([(route.key, [], detail)]))
 
     def fail_all(self, error: RequestError) -> None:
@@ -210,8 +217,7 @@ class RequestTable:
         if not (isinstance(as_sent, Generate) and shares_its_prompt(as_sent)):
             self._hand_over(rid, as_sent, sample)
         elif not self._siblings.follow(rid, work, sample):
-            interval = self._engine.facts.unstreamed_interval
-            self._hand_over(rid, reporting_at_once(as_sent, sample, interval), sample)
+            self._hand_over(rid, reporting_at_once(as_sent, sample), sample)
             self._siblings.lead(rid, work, as_sent)
         if adapter_name:
             self._loans.setdefault(rid, _Loan()).adapter_name = adapter_name

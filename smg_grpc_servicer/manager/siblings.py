@@ -66,12 +66,8 @@ def shares_its_prompt(work: Generate | Embed) -> bool:
     return not (work.return_hidden_states or (work.return_logprob and work.logprob_start_len == 0))
 
 
-def reporting_at_once(work: Generate, sample: int, unstreamed_interval: int) -> Generate:
-    """A scheduler sends a stream's first token at once, and a continued one's with the next."""
-    if work.progress and work.progress[sample]:
-        interval = 1
-    elif work.stream:
+def reporting_at_once(work: Generate, sample: int) -> Generate:
+    """A scheduler sends a first token at once, but a continued sample's only with the next ones."""
+    if not (work.progress and work.progress[sample]):
         return work
-    else:
-        interval = unstreamed_interval
-    return replace(work, stream=True, sampling=work.sampling | {"stream_interval": interval})
+    return replace(work, stream=True, sampling=work.sampling | {"stream_interval": 1})

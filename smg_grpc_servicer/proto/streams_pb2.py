@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as sglang__scheduler__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsmg/servicer/v1/streams.proto\x12\x0fsmg.servicer.v1\x1a\x16sglang_scheduler.proto\"\x98\x01\n\rResumeRequest\x12\x37\n\x07request\x18\x01 \x01(\x0b\x32&.sglang.grpc.scheduler.GenerateRequest\x12:\n\tresponses\x18\x02 \x03(\x0b\x32\'.sglang.grpc.scheduler.GenerateResponse\x12\x12\n\nweights_id\x18\x03 \x01(\t\":\n\x0fResponseWeights\x12\x18\n\nweights_id\x18\x89\' \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_weights_id\"\x15\n\x13WatchReplicaRequest\"\xf1\x01\n\x0cReplicaState\x12\x13\n\x0bhas_started\x18\x01 \x01(\x08\x12\x10\n\x08is_ready\x18\x02 \x01(\x08\x12\x42\n\x0bweights_ids\x18\x03 \x03(\x0b\x32-.smg.servicer.v1.ReplicaState.WeightsIdsEntry\x12\x1a\n\x12requests_in_flight\x18\x04 \x01(\x05\x12\x14\n\x0c\x66ree_tickets\x18\x05 \x03(\t\x12\x11\n\tconvicted\x18\x06 \x03(\x0c\x1a\x31\n\x0fWeightsIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xb5\x01\n\x07Streams\x12S\n\x06Resume\x12\x1e.smg.servicer.v1.ResumeRequest\x1a\'.sglang.grpc.scheduler.GenerateResponse0\x01\x12U\n\x0cWatchReplica\x12$.smg.servicer.v1.WatchReplicaRequest\x1a\x1d.smg.servicer.v1.ReplicaState0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsmg/servicer/v1/streams.proto\x12\x0fsmg.servicer.v1\x1a\x16sglang_scheduler.proto\"\x98\x01\n\rResumeRequest\x12\x37\n\x07request\x18\x01 \x01(\x0b\x32&.sglang.grpc.scheduler.GenerateRequest\x12:\n\tresponses\x18\x02 \x03(\x0b\x32\'.sglang.grpc.scheduler.GenerateResponse\x12\x12\n\nweights_id\x18\x03 \x01(\t\":\n\x0fResponseWeights\x12\x18\n\nweights_id\x18\x89\' \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_weights_id\"\x15\n\x13WatchReplicaRequest\"\x83\x02\n\x0cReplicaState\x12\x13\n\x0bhas_started\x18\x01 \x01(\x08\x12\x10\n\x08is_ready\x18\x02 \x01(\x08\x12\x42\n\x0bweights_ids\x18\x03 \x03(\x0b\x32-.smg.servicer.v1.ReplicaState.WeightsIdsEntry\x12\x1a\n\x12requests_in_flight\x18\x04 \x01(\x05\x12\x14\n\x0c\x66ree_tickets\x18\x05 \x03(\t\x12\x11\n\tconvicted\x18\x06 \x03(\x0c\x12\x10\n\x08is_stuck\x18\x07 \x01(\x08\x1a\x31\n\x0fWeightsIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xb5\x01\n\x07Streams\x12S\n\x06Resume\x12\x1e.smg.servicer.v1.ResumeRequest\x1a\'.sglang.grpc.scheduler.GenerateResponse0\x01\x12U\n\x0cWatchReplica\x12$.smg.servicer.v1.WatchReplicaRequest\x1a\x1d.smg.servicer.v1.ReplicaState0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,9 +41,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREPLICAREQUEST']._serialized_start=289
   _globals['_WATCHREPLICAREQUEST']._serialized_end=310
   _globals['_REPLICASTATE']._serialized_start=313
-  _globals['_REPLICASTATE']._serialized_end=554
-  _globals['_REPLICASTATE_WEIGHTSIDSENTRY']._serialized_start=505
-  _globals['_REPLICASTATE_WEIGHTSIDSENTRY']._serialized_end=554
-  _globals['_STREAMS']._serialized_start=557
-  _globals['_STREAMS']._serialized_end=738
+  _globals['_REPLICASTATE']._serialized_end=572
+  _globals['_REPLICASTATE_WEIGHTSIDSENTRY']._serialized_start=523
+  _globals['_REPLICASTATE_WEIGHTSIDSENTRY']._serialized_end=572
+  _globals['_STREAMS']._serialized_start=575
+  _globals['_STREAMS']._serialized_end=756
 # @@protoc_insertion_point(module_scope)

@@ -28,7 +28,7 @@ class WatchReplicaRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ReplicaState(_message.Message):
-    __slots__ = ("has_started", "is_ready", "weights_ids", "requests_in_flight", "free_tickets", "convicted")
+    __slots__ = ("has_started", "is_ready", "weights_ids", "requests_in_flight", "free_tickets", "convicted", "is_stuck")
     class WeightsIdsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,10 +42,12 @@ class ReplicaState(_message.Message):
     REQUESTS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     FREE_TICKETS_FIELD_NUMBER: _ClassVar[int]
     CONVICTED_FIELD_NUMBER: _ClassVar[int]
+    IS_STUCK_FIELD_NUMBER: _ClassVar[int]
     has_started: bool
     is_ready: bool
     weights_ids: _containers.ScalarMap[str, str]
     requests_in_flight: int
     free_tickets: _containers.RepeatedScalarFieldContainer[str]
     convicted: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, has_started: _Optional[bool] = ..., is_ready: _Optional[bool] = ..., weights_ids: _Optional[_Mapping[str, str]] = ..., requests_in_flight: _Optional[int] = ..., free_tickets: _Optional[_Iterable[str]] = ..., convicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    is_stuck: bool
+    def __init__(self, has_started: _Optional[bool] = ..., is_ready: _Optional[bool] = ..., weights_ids: _Optional[_Mapping[str, str]] = ..., requests_in_flight: _Optional[int] = ..., free_tickets: _Optional[_Iterable[str]] = ..., convicted: _Optional[_Iterable[bytes]] = ..., is_stuck: _Optional[bool] = ...) -> None: ...

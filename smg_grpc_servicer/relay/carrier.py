@@ -8,7 +8,10 @@ import sys
 import uvloop
 
 from smg_grpc_servicer.ipc.link import Link
-from smg_grpc_servicer.logs import configure_logging, never_block_on_stderr
+from smg_grpc_servicer.logs.lines import configure_logging
+from smg_grpc_servicer.logs.outlet import never_block_on_stderr
+from smg_grpc_servicer.logs.requests import RequestLines
+from smg_grpc_servicer.outcomes import Patience
 from smg_grpc_servicer.relay.fleet import Fleet
 from smg_grpc_servicer.relay.messages import (
     CarrierReport,
@@ -43,9 +46,9 @@ class Carrier:
         self._scope = scope
         fleet = self._fleet = Fleet()
         budget = Budget((settings.max_kept_mib << 20) // settings.workers, self._count_unprotected)
-        self._shared = Carriage(
-            settings, fleet, Mover(fleet, settings.move_tokens), budget, Counts()
-        )
+        lines = RequestLines(f"carrier {number}", settings.log_format)
+        mover, patience = Mover(fleet, settings.move_tokens), Patience(settings.freeze_timeout)
+        self._shared = Carriage(settings, fleet, mover, budget, Counts(), lines, patience)
         self._routes: set[Route] = set()
         # These two also have those that have left the layout, and still carry streams.
         self._replicas: set[Replica] = set()
@@ -71,6 +74,7 @@ class Carrier:
 
     async def close(self) -> None:
         await asyncio.gather(*(port.close() for port in self._ports))
+        self._shared.lines.close()
         self._report()
 
     async def _keep(self, route: Route, replica: Replica) -> None:
@@ -162,7 +166,7 @@ async def _run(number: int) -> None:
     settings, scope = await orders.get(), Scope(orders.put_nowait)
     if not isinstance(settings, RelaySettings):
         return
-    configure_logging(f"carrier {number}", settings.log_level)
+    configure_logging(f"carrier {number}", settings.log_level, settings.log_format)
     carrier = Carrier(number, settings, link, scope)
     while (order := await orders.get()) is not None:
         match order:

@@ -38,6 +38,7 @@ class RelaySettings(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     max_message_mib: int = 256
     drain_timeout: float = 60.0
     log_level: str = "info"
+    log_format: str = "text"
     api_key: str | None = None
     # The contents of --ca-cert, --key and --cert, if the replicas use TLS.
     tls: tuple[bytes | None, bytes | None, bytes | None] | None = None
@@ -68,6 +69,7 @@ class Counts(msgspec.Struct):
     moved: dict[MoveCause, int] = {}
     lost: dict[LossCause, int] = {}
     unprotected: int = 0
+    abandoned: int = 0
 
     def count_move(self, cause: MoveCause) -> None:
         self.moved[cause] = self.moved.get(cause, 0) + 1

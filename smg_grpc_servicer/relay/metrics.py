@@ -26,13 +26,14 @@ class Totals:
         moves = (cause for kind in get_args(MoveCause) for cause in get_args(kind))
         self.moved = Counter(dict.fromkeys(moves, 0))
         self.lost = Counter(dict.fromkeys(get_args(LossCause), 0))
-        self.unprotected = 0
+        self.unprotected = self.abandoned = 0
         self.since = time.time()
 
     def add(self, counts: Counts) -> None:
         self.moved.update(counts.moved)
         self.lost.update(counts.lost)
         self.unprotected += counts.unprotected
+        self.abandoned += counts.abandoned
 
 
 def relay_metrics(
@@ -48,6 +49,7 @@ def relay_metrics(
         yield causes
     for name, meaning, count in (
         ("streams_unprotected", "Streams past --max-kept-mib.", totals.unprotected),
+        ("streams_abandoned", "Their callers left while they stood still.", totals.abandoned),
         ("carrier_restarts", "Carriers that ended, with their streams.", carriers.restarts),
     ):
         yield CounterMetricFamily(_PREFIX + name, meaning, count)

@@ -33,8 +33,8 @@ class Port(grpc.GenericRpcHandler):
         """Raises RuntimeError if it cannot listen."""
         self._replica = replica
         self._shared = shared
-        # With their request ids.
-        self.streams: dict[RelayedStream, str] = {}
+        # In the order of their arrival.
+        self.streams: dict[RelayedStream, None] = {}
         self._embeds = 0
         self.is_draining = False
         options = (
@@ -81,8 +81,8 @@ class Port(grpc.GenericRpcHandler):
 
     async def _generate(self, context: Context) -> Status:
         request = await _request_of(context)
-        stream = RelayedStream(request, self._replica, context, self._shared)
-        self.streams[stream] = _request_id(request)
+        stream = RelayedStream(request, _request_id(request), self._replica, context, self._shared)
+        self.streams[stream] = None
         del request
         try:
             return await stream.run()
@@ -109,12 +109,13 @@ class Port(grpc.GenericRpcHandler):
         key = dict(headers).get("authorization")
         streams = [
             stream
-            for stream, its_id in self.streams.items()
-            if request_id and its_id == request_id
+            for stream in self.streams
+            if request_id and stream.request_id == request_id
             if dict(stream.headers).get("authorization") == key
         ]
         for stream in streams:
             stream.is_aborted = True
+            stream.note_its_caller_left()
         if all(stream.replica is home for stream in streams) and not home.is_down:
             call = home.call(_ABORT, request, headers, context.time_remaining())
             return await passing.pass_back(call, context)

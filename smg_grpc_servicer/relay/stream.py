@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from smg_grpc_servicer.errors import quoted
+from smg_grpc_servicer.logs.requests import LONGEST_TEXT, RequestLines, ids_of
+from smg_grpc_servicer.outcomes import Patience
 from smg_grpc_servicer.recovery.moving import BLAMELESS, CONVICTED, TICKET
 from smg_grpc_servicer.relay.fleet import Fleet, Need
 from smg_grpc_servicer.relay.messages import Counts, LossCause, MoveCause, RelaySettings
@@ -20,6 +23,7 @@ from smg_grpc_servicer.relay.passing import OK, Status, headers_of, is_down, sta
 from smg_grpc_servicer.relay.replica import Replica
 from smg_grpc_servicer.relay.transcript import Budget, Transcript
 from smg_grpc_servicer.rpc.health_service import Context
+from smg_grpc_servicer.rpc.server import CLIENT_HAS_GONE
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class Carriage:
     mover: Mover
     budget: Budget
     counts: Counts
+    lines: RequestLines
+    patience: Patience
 
 
 class _EndedError(Exception):
@@ -55,7 +61,10 @@ class _EndedError(Exception):
 
 
 class RelayedStream:
-    def __init__(self, request: bytes, home: Replica, context: Context, shared: Carriage) -> None:
+    def __init__(
+        self, request: bytes, request_id: str, home: Replica, context: Context, shared: Carriage
+    ) -> None:
+        self.request_id = request_id
         self._context = context
         self._shared = shared
         self._transcript = Transcript(request, shared.budget)
@@ -67,6 +76,8 @@ class RelayedStream:
         self.replica: Replica | None = home
         self._call: Any = None
         self._has_responses = False
+        self._heard_at, self._long_gap_ended_at = time.monotonic(), -math.inf
+        self._has_left = False
         self._place: Place | None = None
         self._is_woken = asyncio.Event()
         self._lora_id: str | None = None
@@ -85,10 +96,29 @@ class RelayedStream:
             return await self._follow()
         except _EndedError as ended:
             return ended.status
+        except CLIENT_HAS_GONE:
+            self.note_its_caller_left()
+            raise
         finally:
             self._shared.mover.remove(self)
             self._release_place()
             self._transcript.close()
+
+    def note_its_caller_left(self) -> None:
+        """A replica cannot count this: to it, a move looks the same."""
+        had_left, self._has_left, now = self._has_left, True, time.monotonic()
+        if had_left or self._ending is not None:
+            return
+        replica = self.replica
+        is_on_its_way = self._cause is not None or (replica is not None and replica.is_down)
+        if self._shared.patience.was_owed(
+            now - self._heard_at,
+            now - self._long_gap_ended_at,
+            is_stuck=is_on_its_way or (replica is not None and replica.state.is_stuck),
+            hears_each_step=self._streams(),
+        ):
+            self._shared.counts.abandoned += 1
+            self._tell_of_harm({"outcome": "abandoned"})
 
     def look_at_its_replica(self, free_tickets: frozenset[str]) -> None:
         """It stays where it is until another replica has a place for it."""
@@ -169,13 +199,19 @@ class RelayedStream:
     async def _pass_on(self, call: Any) -> bool:
         """Until the call ends or is interrupted. Returns whether it had a response."""
         keep, write, has_answered = self._transcript.add, self._context.write, False
+        long_gap = self._shared.patience.long_gap
         try:
             async for response in call:
+                now = time.monotonic()
+                if now - self._heard_at >= long_gap and self._has_responses:
+                    self._long_gap_ended_at = now
                 if not has_answered:
                     has_answered = True
                     self._on_first_response()
                 keep(response)
                 await write(response)
+                # After the write, since a slow reader's wait is not ours.
+                self._heard_at = time.monotonic()
         except grpc.aio.AioRpcError:
             pass
         except asyncio.CancelledError:
@@ -279,7 +315,20 @@ class RelayedStream:
 
     def _lose(self, cause: LossCause, status: Status) -> Status:
         self._shared.counts.count_loss(cause)
+        fields = {"status": status.code.name, "outcome": "failed", "cause": cause}
+        self._tell_of_harm(fields | {"error": status.details[:LONGEST_TEXT]})
         return status
+
+    def _tell_of_harm(self, fields: dict[str, str]) -> None:
+        traceparent = str(dict(self.headers).get("traceparent", ""))
+        self._shared.lines.tell_of_harm(ids_of(self.request_id, traceparent) | fields)
+
+    def _streams(self) -> bool:
+        with contextlib.suppress(DecodeError):
+            return self._has_responses or (
+                self._transcript.is_whole and self._transcript.request().stream
+            )
+        return False
 
     def _release_place(self) -> None:
         place, self._place = self._place, None

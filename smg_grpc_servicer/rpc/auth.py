@@ -103,7 +103,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
             )
         except RequestError as error:
             if service == SCHEDULER_SERVICE or method == "Resume":
-                self._count(method, error.code)
+                self._count(method, error.code, False)
             return _refusal(error)
         return handler
 

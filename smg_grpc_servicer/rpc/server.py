@@ -22,8 +22,9 @@ from smg_grpc_servicer.rpc.request_size import PARSED_BYTES, check_request_size
 
 logger = logging.getLogger(__name__)
 
-# Called with a method's name and the name of the status that a call of it ended with.
-CountCall = Callable[[str, str], None]
+# Called with a method's name, the status that a call of it ended with, and whether the service
+# got its request.
+CountCall = Callable[[str, str, bool], None]
 
 SERVER_OPTIONS = (
     # The router pings every 30 s, also on an idle connection. gRPC's default answer is GOAWAY.
@@ -38,7 +39,7 @@ SERVER_OPTIONS = (
 # The status travels in HTTP/2 trailers, which clients limit to a few KiB.
 _LONGEST_DETAILS_BYTES = 1000
 # The second is how a write fails.
-_CLIENT_HAS_GONE = (asyncio.CancelledError, grpc.aio.InternalError)
+CLIENT_HAS_GONE = (asyncio.CancelledError, grpc.aio.InternalError)
 
 
 def build_server(
@@ -72,12 +73,14 @@ def _handler(
     parsed_bytes = getattr(service, "parsed_bytes", lambda: PARSED_BYTES)
 
     async def handle(requests: object, context: Context) -> bytes | None:
-        code = "OK"
+        code, was_read = "OK", False
         try:
             # No name holds the request, so that the service can let go of it.
-            response = await answer(await _read(context, method.input_type, parsed_bytes), context)
+            answering = answer(await _read(context, method.input_type, parsed_bytes), context)
+            was_read = True
+            response = await answering
             return None if response is None else response.SerializeToString()
-        except _CLIENT_HAS_GONE as error:
+        except CLIENT_HAS_GONE as error:
             code = status_of(error, context)
             raise asyncio.CancelledError from None
         except RequestError as error:
@@ -87,7 +90,7 @@ def _handler(
             code, details, trailers = "INTERNAL", one_line(error), ()
         finally:
             if count is not None:
-                count(name, code)
+                count(name, code, was_read)
         return await context.abort(grpc.StatusCode[code], _short_enough(details), trailers)
 
     # The same on the wire. With a unary handler, gRPC holds the request until the call ends.
@@ -117,7 +120,7 @@ async def _read(context: Context, kind: Any, parsed_bytes: Callable[[], int]) ->
 
 
 def status_of(error: BaseException, context: Context) -> str:
-    if not isinstance(error, _CLIENT_HAS_GONE):
+    if not isinstance(error, CLIENT_HAS_GONE):
         return error.code if isinstance(error, RequestError) else "INTERNAL"
     remaining = context.time_remaining()
     # The client's own timer usually fires first, and its cancellation arrives just early.

@@ -6,6 +6,7 @@ from typing import Any
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.sglang import spare_plan
 from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
+from smg_grpc_servicer.sglang.patches.json_logs import follow_log_format
 from smg_grpc_servicer.sglang.patches.load_samples import leave_collecting_to_the_front_end
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
 from smg_grpc_servicer.standby.importing import resume_collections
@@ -22,6 +23,7 @@ class ControllerMain:
         from sglang.srt.managers import data_parallel_controller, load_snapshot
 
         resume_collections()
+        follow_log_format(self.instance.settings, CONTROLLER_NAME)
         leave_collecting_to_the_front_end(load_snapshot)
         self._use_spares(data_parallel_controller)
         CrashReporter(self.instance, CONTROLLER_NAME).listen_to(data_parallel_controller.__name__)

@@ -59,11 +59,9 @@ class SglangEngine:
         ]
         # It serves prefill's peers for as long as something refers to it.
         self._bootstrap_server = sgl.start_disagg_service()
-        if args.enable_trace:
+        if tracing := model.tracing:
             sgl.process_tracing_init(
-                args.otlp_traces_endpoint,
-                getattr(args, "otlp_service_name", "sglang"),
-                trace_modules=args.trace_modules,
+                tracing.endpoint, tracing.service_name, trace_modules=args.trace_modules
             )
             sgl.trace_set_thread_info("Request manager")
 
@@ -98,7 +96,7 @@ class SglangEngine:
             request = self._inputs.request(rid, work, sample)
         finally:
             self._record.write({})
-        if self.facts.traces and not (work.is_warmup or work.is_replay):
+        if self.facts.tracing and not (work.is_warmup or work.is_replay):
             stats = self._traced[rid] = request.time_stats
             stats.init_trace_ctx(rid, getattr(request, "bootstrap_room", None), work.trace_headers)
             stats.set_created_time()

@@ -95,8 +95,9 @@ class Inputs:
             "input_embeds": None,
             "token_type_ids": None,
             "sampling_params": self._sampling(sampling),
-            # Unstreamed output is sent at multiples of the interval, which drafts can all skip.
-            "stream": work.stream or bool(self._facts.speculation),
+            # Otherwise the first token would come only with the fiftieth, and drafts could skip
+            # every multiple of the interval.
+            "stream": True,
             "return_logprob": work.return_logprob,
             "logprob_start_len": work.logprob_start_len,
             "top_logprobs_num": work.top_logprobs_num,

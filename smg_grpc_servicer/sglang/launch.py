@@ -28,6 +28,7 @@ from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches import load_samples
 from smg_grpc_servicer.sglang.patches.inner_sockets import keep_kv_events_local
+from smg_grpc_servicer.sglang.patches.json_logs import follow_log_format
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
 from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
@@ -129,6 +130,7 @@ def _as_fatal(doing: str) -> Iterator[None]:
 
 
 def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) -> None:
+    follow_log_format(instance.settings, "manager")
     sgl.configure_logger(server_args)
     flag_policy.check_flags(sgl, server_args)
     flag_policy.check_restarts(server_args, instance.settings)

@@ -89,7 +89,7 @@ def to_load(snapshot: Any) -> Load:
     if peer := snapshot.disaggregation:
         load.awaiting_peer = peer.prefill_bootstrap_queue_reqs + peer.decode_prealloc_queue_reqs
         load.transferring = peer.prefill_inflight_queue_reqs + peer.decode_transfer_queue_reqs
-        # SGLang counts these among the waiting.
-        load.queued = max(0, load.queued - load.awaiting_peer - peer.decode_transfer_queue_reqs)
+        load.queued_for_peer = load.awaiting_peer + peer.decode_transfer_queue_reqs
+        load.queued = max(0, load.queued - load.queued_for_peer)
         report["disaggregation"]["prefill_prealloc_queue_reqs"] = peer.prefill_bootstrap_queue_reqs
     return load

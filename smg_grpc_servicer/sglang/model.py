@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from smg_grpc_servicer.errors import one_line
-from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
+from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Tracing, Vision
 from smg_grpc_servicer.ipc.files import Files
 from smg_grpc_servicer.limits.kv_pool import longest_sequence
 from smg_grpc_servicer.limits.preferred import check_preferred, parse_preferred
@@ -142,6 +142,14 @@ class Model:
             has_grammar=not args.skip_tokenizer_init and args.grammar_backend != "none",
         )
 
+    @property
+    def tracing(self) -> Tracing | None:
+        if not self.args.enable_trace:
+            return None
+        named = getattr(self.args, "otlp_service_name", None)
+        service_name = named or os.environ.get("OTEL_SERVICE_NAME", "sglang")
+        return Tracing(self.args.otlp_traces_endpoint, service_name)
+
     def facts(self, scheduler_info: dict[str, Any], max_running: int | None) -> EngineFacts:
         args, config = self.args, self.config
         known = self._known_args(scheduler_info, max_running)
@@ -173,7 +181,7 @@ class Model:
             runs_logit_processors=args.enable_custom_logit_processor,
             has_lora=bool(args.enable_lora),
             max_adapters=versions.max_adapters(args),
-            traces=args.enable_trace,
+            tracing=self.tracing,
             tokenizer_dir=self._local_folder(args.tokenizer_path),
             series=self._series_layout(),
             model_info=self._model_info(),

@@ -120,6 +120,7 @@ class Outputs:
 
     def _detail(self, batch: Any, row: int, tokens: list[int]) -> Detail:
         detail = Detail(*versions.prompt_counts(batch, row))
+        detail.queue_seconds, detail.retractions = versions.waits(batch, row)
         detail.reasoning_tokens = _cell(batch.reasoning_tokens, row) or 0
         if batch.output_token_logprobs_val is not None:
             detail.input_logprobs = _input_logprobs(batch, row)
@@ -161,7 +162,8 @@ def _embedding_detail(batch: Any, row: int) -> Detail:
     finish = _finish(batch.finished_reasons[row])
     if finish.reason != "abort":
         finish = _with_embedding(finish, versions.embedding(batch, row))
-    return Detail(*versions.prompt_counts(batch, row), finish=finish)
+    queue_seconds = versions.waits(batch, row)[0]
+    return Detail(*versions.prompt_counts(batch, row), finish=finish, queue_seconds=queue_seconds)
 
 
 def _with_embedding(finish: Finish, value: Any) -> Finish:

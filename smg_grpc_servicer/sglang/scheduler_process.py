@@ -19,11 +19,13 @@ from smg_grpc_servicer.sglang.patches.crashes import CrashReporter
 from smg_grpc_servicer.sglang.patches.embeddings import follow_declared_modules
 from smg_grpc_servicer.sglang.patches.hidden_states import keep_every_chunks_states
 from smg_grpc_servicer.sglang.patches.inner_sockets import keep_inner_sockets_local
+from smg_grpc_servicer.sglang.patches.json_logs import follow_log_format
 from smg_grpc_servicer.sglang.patches.lean_outputs import send_only_what_we_read
 from smg_grpc_servicer.sglang.patches.load_samples import publish_evidence
 from smg_grpc_servicer.sglang.patches.own_requests import hide_own_requests
 from smg_grpc_servicer.sglang.patches.patching import replace
 from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profiles
+from smg_grpc_servicer.sglang.patches.queue_times import send_queue_times
 from smg_grpc_servicer.sglang.patches.retractions import keep_retracted_requests
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
@@ -61,6 +63,7 @@ class SchedulerMain:
         notify(self.instance, EngineProcess("scheduler", name, os.getpid(), dp_rank or 0))
         # Compiler caches belong in the real temp directory, which outlives the server.
         os.environ["TMPDIR"] = tempfile.tempdir = self.temp_dir
+        follow_log_format(self.instance.settings, name)
         sgl = import_sglang()
         try:
             args = sgl.resolving_view(server_args)
@@ -93,6 +96,7 @@ def patch_scheduler(
     keep_retracted_requests(sgl)
     tell_special_tokens(sgl, instance.runtime_dir)
     send_only_what_we_read(sgl)
+    send_queue_times(sgl)
     keep_every_chunks_states(sgl)
     follow_declared_modules(sgl, args)
     survive_unwritable_profiles(sgl)

@@ -216,6 +216,21 @@ def prompt_counts(batch: Any, row: int) -> tuple[int | None, int]:
     return (None, 0) if stats is None else (stats.prompt_tokens, stats.cached_tokens)
 
 
+def output_time_stats_class() -> Any:
+    """Of 1.0, which sends a request's timings only with its counts."""
+    name = "SchedulerOutputTimeStats"
+    return getattr(_imported("observability.req_time_stats", name), name)
+
+
+def waits(batch: Any, row: int) -> tuple[float | None, int]:
+    """A request's seconds in the queue, from patches/queue_times.py, and its retractions."""
+    if not hasattr(batch, "request_stats"):
+        seconds = batch.time_stats[row] if isinstance(batch.time_stats, list) else None
+        return seconds, batch.retraction_counts[row] if batch.retraction_counts else 0
+    stats = batch.request_stats[row] if batch.request_stats else None
+    return (None, 0) if stats is None else (stats.time_stats.queue_time, stats.retraction_count)
+
+
 def cache_sources(batch: Any, row: int) -> dict[str, int] | None:
     if hasattr(batch, "request_stats"):
         stats = batch.request_stats[row] if batch.request_stats else None

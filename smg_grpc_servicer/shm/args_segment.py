@@ -77,6 +77,16 @@ def read(pid: int, directory: Path = SHM_DIR) -> Instance:
         raise FatalError(f"cannot read {path}: {error}") from None
 
 
+def first_running() -> Instance:
+    """This user's server with the lowest pid in this PID namespace. Raises FatalError."""
+    prefix = args_segment_name(0).removesuffix("0")
+    suffixes = (path.name.removeprefix(prefix) for path in SHM_DIR.glob(f"{prefix}*"))
+    for pid in sorted(int(each) for each in suffixes if each.isdecimal()):
+        with contextlib.suppress(FatalError):
+            return read(pid)
+    raise FatalError("no server of this user is running in this PID namespace")
+
+
 def open_own_file(path: Path) -> BinaryIO:
     """Open a file in a directory where anyone can plant links, pipes and files."""
     file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")

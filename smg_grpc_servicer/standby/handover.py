@@ -9,7 +9,7 @@ from collections.abc import Callable
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import connect_blocking, frame, read_frame
 from smg_grpc_servicer.ipc.reports import AwaitingHandover, Handover, TookOver
-from smg_grpc_servicer.logs import configure_logging
+from smg_grpc_servicer.logs.lines import configure_logging
 
 STANDBY_ARGUMENT = "standby"
 WEIGHT_CACHE_ARGUMENT = "weight-cache"
@@ -38,7 +38,7 @@ def wait_for_handover(instance: Instance, ask_spares: Callable[[], None] | None)
             handover: Handover = read_frame(answers, Handover)
         ask_spares()
         connection.sendall(frame(TookOver(run=own_run())))
-    configure_logging("manager", instance.settings.log_level)
+    configure_logging("manager", instance.settings.log_level, instance.settings.log_format)
     return handover
 
 

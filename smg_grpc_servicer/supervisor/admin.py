@@ -14,7 +14,7 @@ from smg_grpc_servicer.health.lifecycle import Lifecycle
 from smg_grpc_servicer.ipc import calls
 from smg_grpc_servicer.ipc.answering import as_result
 from smg_grpc_servicer.ipc.calls import AdminOperation, Operation, Result
-from smg_grpc_servicer.logs import set_level
+from smg_grpc_servicer.logs.lines import set_level
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.supervisor.engine.reconciler import Reconciler
 from smg_grpc_servicer.supervisor.engine.runs import Runs

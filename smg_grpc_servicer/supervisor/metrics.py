@@ -1,7 +1,7 @@
 """Our Prometheus series, drawn from the status at the moment of the scrape."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from prometheus_client.core import (
@@ -17,15 +17,18 @@ from smg_grpc_servicer.health.lifecycle import Phase
 from smg_grpc_servicer.health.verdicts import RankState
 from smg_grpc_servicer.ipc.reports import WarmupState
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus, ShmNamespace
-from smg_grpc_servicer.stats import LATENCY_BOUNDS, Histogram
+from smg_grpc_servicer.stats import LENGTH_BOUNDS, Histogram
 from smg_grpc_servicer.supervisor.engine.restarts import Restarts
 from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.pool import WorkerPool
+from smg_grpc_servicer.supervisor.queues import Queue
 from smg_grpc_servicer.supervisor.shutdown import Shutdown
 
 _PREFIX = "smg_servicer_"
+_LONGEST_CAUSE = 500
 # A rate misses the first increment of a series that did not exist before it.
 _ALWAYS_EXPOSED_CODES = ("OK", "INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_FINISH_REASONS = dict.fromkeys(("stop", "length", "abort"), 0)
 _IMAGE_TRANSPORTS = ("shared_memory", "inline_shm_full", "inline_unshared", "inline_by_flag")
 
 
@@ -40,13 +43,13 @@ def own_metrics(
         *_health(status),
         *_ranks(status, evidence),
         *_workers(status, pool),
-        *_requests(pool),
         *_shm(shm),
         _single("log_lines_dropped_total", "Lines lost to an unread log.", dropped_log_lines),
     ]
 
 
 def recovery_metrics(restarts: Restarts, pool: WorkerPool, shutdown: Shutdown) -> list[Metric]:
+    failures = [(shutdown.failure[:_LONGEST_CAUSE], 1)] if shutdown.failure else []
     return [
         _family("engine_restarts_total", "Restarts in place.", "cause", restarts.counts.items()),
         _single("requests_held", "Requests that wait for a restart.", pool.held + pool.queued),
@@ -59,9 +62,14 @@ def recovery_metrics(restarts: Restarts, pool: WorkerPool, shutdown: Shutdown) -
             "node_suspected",
             "1 if the server exits over failures that no request explains.",
             "node",
-            [(shutdown.node, shutdown.blamed_the_machine_at is not None)],
+            [(shutdown.node, shutdown.blames_the_machine)],
         ),
-        _single("requests_resumed_total", "Requests taken up by a new engine.", pool.stats.resumed),
+        _family("failure_info", "Why the server is about to exit.", "cause", failures),
+        _single(
+            "requests_resumed_total",
+            "Requests taken up by a new engine.",
+            pool.accounts.stats.resumed,
+        ),
         _single(
             "requests_quarantined_total", "Requests found to end the engine.", restarts.quarantined
         ),
@@ -69,15 +77,23 @@ def recovery_metrics(restarts: Restarts, pool: WorkerPool, shutdown: Shutdown) -
 
 
 def load_metrics(
-    evidence: list[RankEvidence], depths: list[int], episodes: Episodes
+    evidence: list[RankEvidence], queues: list[Queue], episodes: Episodes
 ) -> list[Metric]:
     def by_rank(name: str, meaning: str, values: Iterable[float]) -> Metric:
         return _family(f"scheduler_{name}", meaning, "dp_rank", enumerate(values))
 
     loads, ranks = [rank.load or Load() for rank in evidence], range(len(evidence))
+    blocked = [(rank, "peer", queue.for_a_peer) for rank, queue in enumerate(queues)]
+    blocked += [(rank, "restart", queue.for_a_restart) for rank, queue in enumerate(queues)]
     usages = (load.report.get("token_usage", 0.0) for load in loads)
     return [
-        by_rank("queued_requests", "Requests that wait for a rank.", depths),
+        by_rank("queued_requests", "Requests that wait for a rank.", (n.for_room for n in queues)),
+        _family(
+            "scheduler_blocked_requests",
+            "Requests whose wait more replicas would not shorten.",
+            "dp_rank waits_for",
+            blocked,
+        ),
         by_rank("running_requests", "Requests in a rank's batch.", (n.running for n in loads)),
         by_rank("kv_usage_ratio", "The share of a rank's KV cache in use.", usages),
         by_rank("stalls_total", "Times that a rank stalled.", (episodes.stalls[r] for r in ranks)),
@@ -155,8 +171,9 @@ def _workers(status: ServerStatus, pool: WorkerPool) -> Iterator[Metric]:
     yield _single("worker_restarts_total", "Workers that died and were replaced.", pool.restarts)
 
 
-def _requests(pool: WorkerPool) -> Iterator[Metric]:
-    stats = pool.stats
+def request_metrics(pool: WorkerPool, latency_bounds: Sequence[float]) -> Iterator[Metric]:
+    stats, outcomes = pool.accounts.stats, pool.accounts.outcomes.items()
+    yield _family("requests_total", "Requests, by what their callers got.", "outcome", outcomes)
     methods = ("Generate", "Resume", "Embed")
     rpcs = dict.fromkeys(itertools.product(methods, _ALWAYS_EXPOSED_CODES), 0)
     rpcs |= {(method, code): n for method, codes in stats.rpcs.items() for code, n in codes.items()}
@@ -168,15 +185,29 @@ def _requests(pool: WorkerPool) -> Iterator[Metric]:
     yield _single("cached_tokens_total", "Prompt tokens found in the cache.", stats.cached_tokens)
     images = ((path, stats.image_requests.get(path, 0)) for path in _IMAGE_TRANSPORTS)
     yield _family("image_requests_total", "Requests with images.", "transport", images)
-    yield _histogram("time_to_first_token", "Until a stream's first token.", stats.first_token)
-    yield _histogram("inter_token_latency", "Between a stream's tokens.", stats.inter_token)
-    yield _histogram("e2e_request_latency", "Until a request has finished.", stats.end_to_end)
+    reasons = (_FINISH_REASONS | stats.finish_reasons).items()
+    yield _family("finish_reasons_total", "Samples that have finished.", "reason", reasons)
+    yield _single("retractions_total", "Times that a sample lost its KV cache.", stats.retractions)
+    for name, meaning, histogram in (
+        ("time_to_first_token", "Until a stream's first token.", stats.first_token),
+        ("time_to_first_output", "Until any request's first token or vector.", stats.first_output),
+        ("inter_token_latency", "Between a stream's tokens.", stats.inter_token),
+        ("e2e_request_latency", "Until a request has finished.", stats.end_to_end),
+        ("queue_time", "In a scheduler's queue, before the first step.", stats.queue_time),
+    ):
+        yield _histogram(f"{name}_seconds", meaning, histogram, latency_bounds)
+    for name, meaning, histogram in (
+        ("prompt_length_tokens", "Of each request that got output.", stats.prompt_length),
+        ("output_length_tokens", "Of each sample that has finished.", stats.output_length),
+    ):
+        yield _histogram(name, meaning, histogram, LENGTH_BOUNDS)
 
 
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
-    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"{_PREFIX}{name}_seconds", meaning, buckets, histogram.total)
+def _histogram(name: str, meaning: str, histogram: Histogram, bounds: Sequence[float]) -> Metric:
+    edges = [*map(str, bounds), "+Inf"]
+    counts = itertools.accumulate(histogram.counts.get(at, 0) for at in range(len(edges)))
+    buckets = list(zip(edges, counts, strict=True))
+    return HistogramMetricFamily(_PREFIX + name, meaning, buckets, histogram.total)
 
 
 def _shm(shm: ShmNamespace) -> Iterator[Metric]:

@@ -11,12 +11,13 @@ from smg_grpc_servicer.health.server import Judgement, ServerWatch
 from smg_grpc_servicer.health.verdicts import RankVerdict, Timeouts
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
-from smg_grpc_servicer.logs import dropped_log_lines
+from smg_grpc_servicer.logs.outlet import dropped_log_lines
+from smg_grpc_servicer.outcomes import Patience
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.pool import WorkerPool
 from smg_grpc_servicer.supervisor.processes import Processes
-from smg_grpc_servicer.supervisor.queues import add_to_queues, queue_depths
+from smg_grpc_servicer.supervisor.queues import Queue, add_to_queues, queue_depths, split_queue
 
 
 class Monitor:
@@ -34,6 +35,7 @@ class Monitor:
         self._settings = instance.settings
         timeouts = Timeouts(self._settings.stall_timeout, self._settings.hang_timeout)
         self._watch = ServerWatch(timeouts, self._settings.tick, now)
+        self._long_gap = Patience(self._settings.stall_timeout).long_gap
         self._pool = pool
         self._processes = processes
         self._started_at = now
@@ -139,6 +141,7 @@ class Monitor:
             prefill_pending_tokens=sum(slot.prefill_pending_tokens for slot in self._pool.slots),
             has_streams=any(slot.has_streams for slot in self._pool.slots),
             is_gated=self._is_gated,
+            is_stuck=self._is_stuck(now),
             is_draining=self.lifecycle.phase == "draining",
         )
 
@@ -146,10 +149,21 @@ class Monitor:
         unfinished = sum(slot.unfinished for slot in self._pool.slots)
         return queue_depths(self.evidence, unfinished, now, is_gated=self._is_gated)
 
+    def queues(self, now: float) -> list[Queue]:
+        is_restarting = self.lifecycle.run.outage is not None
+        return [
+            split_queue(depth, rank, is_restarting=is_restarting)
+            for depth, rank in zip(self.queue_depths(now), self.evidence, strict=True)
+        ]
+
     def judge(self, now: float) -> Judgement:
         reported_at = self._reported_at(now)
         reasons = set_aside(self.lifecycle.run, self._runs.wanted, self._runs.actual)
         return self._watch.judge(self.lifecycle, self.evidence, reported_at, reasons, now)
+
+    def _is_stuck(self, now: float) -> bool:
+        is_slow = any(now - rank.owes_progress_since >= self._long_gap for rank in self.evidence)
+        return is_slow or self._is_gated or self.lifecycle.run.outage is not None
 
     def _reported_at(self, now: float) -> float:
         return self.report.sent_at if self.report else now

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # These alternate with traffic, many times a second.
 _WORKING = ("starting", "idle", "busy", "waiting_on_peer")
-_LOADING_NOTE_EVERY = 15
+_NOTE_EVERY = 15
 _STACK_DUMP_TIMEOUT = 20
 _LEAST_BETWEEN_STALLS_STACKS = 60.0
 
@@ -45,9 +45,11 @@ class Narrator:
         self._draw_warmup(status)
         if self._is_news("phase", status.phase):
             self._tell_phase(status)
-        waited = int(status.phase_age_seconds) // _LOADING_NOTE_EVERY * _LOADING_NOTE_EVERY
+        waited = int(status.phase_age_seconds) // _NOTE_EVERY * _NOTE_EVERY
         if status.phase == "loading" and self._is_news("loading", waited):
             logger.info("still loading, after %d s", waited)
+        if status.phase == "draining" and self._is_news("drain", waited):
+            self._tell_drain(status)
         self._tell_recovery(status)
         self.tell_ranks(status)
         for verdict in status.verdicts if status.phase == "serving" else ():
@@ -79,8 +81,16 @@ class Narrator:
             logger.info("serving %s as node %d", status.model, settings.node_rank)
         elif status.phase == "serving":
             logger.info("serving %s on %s", status.model, settings.address(settings.port))
-        elif status.phase not in ("recovering", "failed"):
+        elif status.phase not in ("recovering", "draining", "failed"):
             logger.info(status.phase)
+
+    def _tell_drain(self, status: ServerStatus) -> None:
+        if not self._monitor.lifecycle.has_served:
+            logger.info("draining")
+            return
+        left = self._settings.drain_delay + self._settings.drain_timeout - status.phase_age_seconds
+        in_flight = status.requests_in_flight
+        logger.info("draining: %d requests in flight, %.0f s left", in_flight, max(left, 0))
 
     def _tell_recovery(self, status: ServerStatus) -> None:
         limits, recovery = status.timeouts, status.recovery
@@ -96,6 +106,11 @@ class Narrator:
             )
         if self._is_news("step", recovery.step, usual="") and recovery.step:
             logger.info("restart: %s", describe_step(recovery))
+        # By this step every worker has judged its requests, and none has sent one again.
+        has_counted = recovery.step in ("loading", "restoring", "warming", "trials")
+        held = has_counted and recovery.requests_held
+        if self._is_news("held", held and recovery.step, usual=False) and held:
+            logger.info("restart: holding %d requests", held)
 
     def _tell_rank(self, rank: Rank) -> None:
         state = "working" if rank.state in _WORKING else rank.state

@@ -16,13 +16,14 @@ from smg_grpc_servicer.ipc.reports import (
     Bulletin,
     EngineLost,
     EngineRestored,
+    Hello,
     Stop,
     Warmup,
     Welcome,
     WorkerReport,
 )
 from smg_grpc_servicer.settings import Settings
-from smg_grpc_servicer.stats import RequestStats
+from smg_grpc_servicer.supervisor.accounts import Accounts
 from smg_grpc_servicer.supervisor.processes import Process, Processes
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class WorkerPool:
         self._serials = itertools.cycle(range(1 << 16))
         self._replacing = True
         self.slots = [] if settings.is_follower else [Slot(n) for n in range(settings.workers)]
-        self.stats = RequestStats()
+        self.accounts = Accounts(settings)
         self.restarts = 0
         self.dropped_log_lines = 0
         # By worker link, so that a worker's last word counts after its end.
@@ -142,7 +143,8 @@ class WorkerPool:
     def slot_of(self, link: Link) -> Slot | None:
         return next((slot for slot in self.slots if slot.link is link), None)
 
-    def welcome(self, link: Link, pid: int, lifecycle: Lifecycle, swept: int) -> Welcome:
+    def welcome(self, link: Link, hello: Hello, lifecycle: Lifecycle, swept: int) -> Welcome:
+        pid = hello.pid
         slot = next((s for s in self.slots if s.process and s.process.pid == pid), None)
         if slot is None:
             taken = {slot.number for slot in self.slots}
@@ -151,6 +153,8 @@ class WorkerPool:
             self.slots.append(slot)
             logger.info("%s has attached", slot.process)
         slot.link = link
+        if slot.process is not None:
+            self.accounts.open(slot.process, hello.ledger_path)
         return Welcome(
             number=slot.number,
             listen_when_warm=lifecycle.has_served or slot.is_attached,
@@ -187,13 +191,14 @@ class WorkerPool:
         self.dropped_log_lines += report.dropped_log_lines - slot.dropped_log_lines
         slot.dropped_log_lines = report.dropped_log_lines
         slot.has_streams = report.has_streams
-        if report.stats is not None:
-            self.stats.add(report.stats)
+        if slot.process is not None:
+            self.accounts.on_report(slot.process, report.outcomes)
         return before != slot.standing
 
     def on_end(self, process: Process) -> None:
         slot = next(slot for slot in self.slots if slot.process is process)
         position = self.slots.index(slot)
+        self.accounts.close(process)
         if slot.is_attached:
             del self.slots[position]
             return

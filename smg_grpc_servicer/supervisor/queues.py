@@ -1,9 +1,26 @@
 """How many requests wait for each rank, also while its scheduler cannot say."""
 
+from typing import NamedTuple
+
 from smg_grpc_servicer.health.evidence import RankEvidence
 
 # An idle scheduler that sleeps publishes once a second.
 _STALE_AFTER = 1.25
+
+
+class Queue(NamedTuple):
+    """A rank's waiting samples. More replicas would help only the first kind."""
+
+    for_room: int = 0
+    for_a_peer: int = 0
+    for_a_restart: int = 0
+
+
+def split_queue(depth: int, rank: RankEvidence, *, is_restarting: bool) -> Queue:
+    if is_restarting:
+        return Queue(for_a_restart=depth)
+    for_a_peer = min(depth, rank.load.queued_for_peer) if rank.load else 0
+    return Queue(depth - for_a_peer, for_a_peer)
 
 
 def queue_depths(

@@ -13,7 +13,7 @@ from smg_grpc_servicer.errors import FatalError, UnsoundEngineError, quoted
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.link import Link
 from smg_grpc_servicer.ipc.reports import Stop
-from smg_grpc_servicer.logs import TIME_FORMAT
+from smg_grpc_servicer.logs.lines import TIME_FORMAT
 from smg_grpc_servicer.supervisor.full_folders import full_folders
 from smg_grpc_servicer.supervisor.leader import leader_is_gone
 from smg_grpc_servicer.supervisor.monitor import Monitor
@@ -45,9 +45,10 @@ class Shutdown:
         self._instance = instance
         self._settings = instance.settings
         self.node = self._settings.node_name or socket.gethostname()
-        self.blamed_the_machine_at: float | None = None
+        self.blames_the_machine = False
         # When the metrics were last asked for.
-        self.scrapes: deque[float] = deque(maxlen=_SCRAPES_KEPT)
+        self._scrapes: deque[float] = deque(maxlen=_SCRAPES_KEPT)
+        self._scraped_news = ("", 0)
         self._monitor = monitor
         self._lifecycle = monitor.lifecycle
         self._pool = pool
@@ -77,16 +78,31 @@ class Shutdown:
 
     def blame_the_machine(self, cause: str) -> None:
         if not (self.is_stopping or self._lifecycle.failure):
-            self.blamed_the_machine_at = time.monotonic()
+            self.blames_the_machine = True
         self.fail(f"{cause}, and no request is to blame: check node {quoted(self.node)}")
 
+    @property
+    def failure(self) -> str:
+        return self._lifecycle.failure
+
+    def on_scrape(self, now: float) -> None:
+        self._scrapes.append(now)
+        self._scraped_news = self._news
+
     async def outlast_a_scrape(self) -> None:
-        """Only this process can raise the alert on its node. Any signal ends the wait."""
-        gaps = [later - earlier for earlier, later in itertools.pairwise(self.scrapes)]
-        if (blamed_at := self.blamed_the_machine_at) and gaps:
-            patience = min(1.5 * max(gaps), _LONGEST_WAIT_FOR_A_SCRAPE)
-            if await self.wait(lambda: self.scrapes[-1] > blamed_at, patience):
+        """Only this process can tell Prometheus whom it hurt at the end, and why it failed."""
+        gaps = [later - earlier for earlier, later in itertools.pairwise(self._scrapes)]
+        if not gaps or self._scraped_news == self._news:
+            return
+        due_at = self._scrapes[-1] + min(1.5 * max(gaps), _LONGEST_WAIT_FOR_A_SCRAPE)
+        if (patience := due_at - time.monotonic()) > 0:
+            logger.info("waiting up to %.0f s for a last scrape; a signal skips that", patience)
+            if await self.wait(lambda: self._scraped_news == self._news, patience):
                 await asyncio.sleep(_FOR_THE_REPLY)
+
+    @property
+    def _news(self) -> tuple[str, int]:
+        return self.failure, self._pool.accounts.hurt
 
     async def drained(self) -> None:
         """Waits for a signal or a failure, and then for the requests."""
@@ -143,11 +159,12 @@ class Shutdown:
     def exit_code(self) -> int:
         """Raises FatalError with the cause of a failure."""
         if self._lifecycle.failure:
-            kind = UnsoundEngineError if self.blamed_the_machine_at else FatalError
+            kind = UnsoundEngineError if self.blames_the_machine else FatalError
             error = kind(self._lifecycle.failure)
             if self._lifecycle.has_served:
                 lost = self._pool.lost_requests
-                error.context = f"[{self._failed_at} supervisor] requests lost: {lost}; "
+                stamp = f"[{self._failed_at} supervisor] " * (self._settings.log_format == "text")
+                error.context = f"{stamp}requests lost: {lost}; "
             raise error
         return 0 if self._second_signal is None else 128 + self._second_signal
 

@@ -41,7 +41,7 @@ class SidePorts:
                 AdminService(perform),
             ],
             [("grpc.so_reuseport", 0)],
-            **guards(instance.settings, lambda method, code: None, opens_public=True),
+            **guards(instance.settings, lambda *call: None, opens_public=True),
         )
 
     async def open(

@@ -9,15 +9,16 @@ import uvloop
 from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
-from smg_grpc_servicer.logs import configure_logging
 from smg_grpc_servicer.rpc.tls import check_tls_files
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import usage
 from smg_grpc_servicer.shm.names import SHM_DIR
 from smg_grpc_servicer.shm.sweep import sweep
+from smg_grpc_servicer.supervisor.locked_memory import allow_locked_memory
 from smg_grpc_servicer.supervisor.ports import claim_ports
 from smg_grpc_servicer.supervisor.runtime_files import RuntimeFiles
 from smg_grpc_servicer.supervisor.supervisor import Supervisor
+from smg_grpc_servicer.weights.cache import check_writable, keep_sweeping
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,12 @@ _SMALL_SHM_BYTES = 512 << 20
 
 def run_server(settings: Settings) -> int:
     """Return the exit code, or raise FatalError."""
-    configure_logging("supervisor", settings.log_level)
     raise_the_limit()
+    allow_locked_memory()
     check_tls_files(settings)
+    if settings.cache_dir is not None:
+        check_writable(settings.cache_dir)
+        keep_sweeping(settings.cache_dir)
     instance = Instance.new(settings)
     temp_dir = Path(instance.temp_dir)
     with contextlib.ExitStack() as held:

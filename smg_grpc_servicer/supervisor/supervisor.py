@@ -27,7 +27,12 @@ from smg_grpc_servicer.supervisor.episodes import Episodes
 from smg_grpc_servicer.supervisor.front_end_metrics import front_end_metrics
 from smg_grpc_servicer.supervisor.full_folders import full_folders
 from smg_grpc_servicer.supervisor.history import History
-from smg_grpc_servicer.supervisor.metrics import load_metrics, own_metrics, recovery_metrics
+from smg_grpc_servicer.supervisor.metrics import (
+    load_metrics,
+    own_metrics,
+    recovery_metrics,
+    request_metrics,
+)
 from smg_grpc_servicer.supervisor.monitor import Monitor
 from smg_grpc_servicer.supervisor.narrator import Narrator
 from smg_grpc_servicer.supervisor.pool import Slot, WorkerPool
@@ -100,6 +105,7 @@ class Supervisor:
             shutdown.is_stopping = True
             self._restarts.stop()
             await self._processes.kill_all(_KILL_PATIENCE)
+            self._pool.accounts.close_all()
             await shutdown.outlast_a_scrape()
             await ports.close()
         return shutdown.exit_code()
@@ -166,13 +172,14 @@ class Supervisor:
 
     def _metrics(self) -> list[Metric]:
         monitor, pool, now = self._monitor, self._pool, time.monotonic()
-        self._shutdown.scrapes.append(now)
+        self._shutdown.on_scrape(now)
         status, shm = self._status(now), self._describe_shm()
         metrics = own_metrics(status, monitor.evidence, pool, shm, monitor.dropped_log_lines)
+        metrics += request_metrics(pool, self._settings.latency_buckets)
         metrics += recovery_metrics(self._restarts, pool, self._shutdown)
-        metrics += load_metrics(monitor.evidence, monitor.queue_depths(now), self._episodes)
+        metrics += load_metrics(monitor.evidence, monitor.queues(now), self._episodes)
         if self._settings.enable_metrics and pool.facts and not self._settings.is_follower:
-            metrics += front_end_metrics(pool.facts.series, pool.stats.front_end)
+            metrics += front_end_metrics(pool.facts.series, pool.accounts.stats.front_end)
         return metrics
 
     def _accept(self) -> Link:
@@ -187,10 +194,13 @@ class Supervisor:
         match message:
             case reports.WorkerReport():
                 self._pool.lost[link] = message.lost
+                # A worker's last report can be read after its end.
+                if message.stats is not None:
+                    self._pool.accounts.stats.add(message.stats)
                 if slot is not None and self._pool.on_report(slot, message):
                     self._publish()
             case reports.Hello():
-                self._on_hello(link, message.pid)
+                self._on_hello(link, message)
             case reports.Conviction() | reports.KilledOnTrial() | reports.BlankFailed():
                 self._restarts.on_finding(message)
                 self._publish()
@@ -255,9 +265,9 @@ class Supervisor:
         if not run.is_warm and not (slot and slot.is_attached):
             self._fail(f"the restart failed: {cause}" if run.outage else cause)
 
-    def _on_hello(self, link: Link, pid: int) -> None:
+    def _on_hello(self, link: Link, hello: reports.Hello) -> None:
         now = time.monotonic()
-        welcome = self._pool.welcome(link, pid, self._lifecycle, self._swept)
+        welcome = self._pool.welcome(link, hello, self._lifecycle, self._swept)
         link.send(self._bulletin(self._status(now), self._monitor.judge(now), now))
         link.send(welcome)
         self._pool.introduce_engine(link)

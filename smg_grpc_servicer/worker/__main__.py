@@ -6,7 +6,7 @@ import uvloop
 
 from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError
-from smg_grpc_servicer.logs import never_block_on_stderr
+from smg_grpc_servicer.logs.outlet import never_block_on_stderr
 from smg_grpc_servicer.shm import args_segment
 from smg_grpc_servicer.worker.worker import Worker
 

@@ -24,9 +24,8 @@ from smg_grpc_servicer.rpc.health_service import Context, router_health
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.worker import info
 from smg_grpc_servicer.worker.corks import Corks
-from smg_grpc_servicer.worker.requests.headers import Headers, read_headers
 from smg_grpc_servicer.worker.requests.inference import Inference
-from smg_grpc_servicer.worker.requests.request_log import RequestLog
+from smg_grpc_servicer.worker.requests.visits import Visit, Visits
 from smg_grpc_servicer.worker.tokenizer_bundle import archive_chunks, build_archive
 
 _LONGEST_FLUSH_WAIT = 3600
@@ -47,12 +46,13 @@ class SchedulerService:
         board: Board,
         manager: ManagerClient,
         corks: Corks,
+        visits: Visits,
         tell_supervisor: Callable[[AbortInWorkers], None],
         perform: Perform,
     ) -> None:
         self._perform = perform
         self._tell_supervisor = tell_supervisor
-        self.request_log = RequestLog(settings)
+        self.visits = visits
         self._corks = corks
         self._settings = settings
         self._board = board
@@ -64,18 +64,16 @@ class SchedulerService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         with (
-            self.request_log.record("Generate", request.request_id, context) as record,
+            Visit(self.visits, "Generate", request.request_id, context) as visit,
             self._corks.stream_to(context.peer()),
         ):
-            inference, headers = self.admit(context)
-            call = inference.generate(request, context.write, headers, record=record)
+            call = self.admit().generate(request, context.write, visit)
             del request
             await call
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        with self.request_log.record("Embed", request.request_id, context) as record:
-            inference, headers = self.admit(context)
-            call = inference.embed(request, headers, record=record)
+        with Visit(self.visits, "Embed", request.request_id, context) as visit:
+            call = self.admit().embed(request, visit)
             del request
             return await call
 
@@ -162,12 +160,11 @@ class SchedulerService:
         adapters = [msgspec.structs.asdict(each) for each in result.adapters]
         return pb.ListLoadedLoRAAdaptersResponse(loaded_adapters=adapters)
 
-    def admit(self, context: Context) -> tuple[Inference, Headers]:
+    def admit(self) -> Inference:
         """Raises RequestError while new requests are refused."""
         if self.bulletin.refusal:
             raise blameless("refused", self.bulletin.refusal)
-        inference = self._loaded()
-        return inference, read_headers(context, traces=inference.facts.traces)
+        return self._loaded()
 
     def _loaded(self) -> Inference:
         if self.inference is None:

@@ -10,6 +10,7 @@ from smg_grpc_servicer.proto.streams_pb2 import ReplicaState, ResumeRequest
 from smg_grpc_servicer.rpc.board import Board
 from smg_grpc_servicer.rpc.health_service import Context
 from smg_grpc_servicer.worker.corks import Corks
+from smg_grpc_servicer.worker.requests.visits import Visit
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
 
 # A relay takes a longer silence for a freeze.
@@ -30,13 +31,12 @@ class StreamsService:
         self.parsed_bytes = scheduler.parsed_bytes
 
     async def Resume(self, resume: ResumeRequest, context: Context) -> None:
-        log = self._scheduler.request_log
+        visits = self._scheduler.visits
         with (
-            log.record("Resume", resume.request.request_id, context) as record,
+            Visit(visits, "Resume", resume.request.request_id, context) as visit,
             self._corks.stream_to(context.peer()),
         ):
-            inference, headers = self._scheduler.admit(context)
-            call = inference.resume(resume, context.write, headers, record)
+            call = self._scheduler.admit().resume(resume, context.write, visit)
             del resume
             await call
 
@@ -61,6 +61,7 @@ class StreamsService:
             requests_in_flight=bulletin.in_flight,
             free_tickets=inference.held.free_tickets if inference else (),
             convicted=bulletin.quarantined,
+            is_stuck=bulletin.is_stuck,
         ).SerializeToString(deterministic=True)
 
     def _passes(self, service: str) -> bool:

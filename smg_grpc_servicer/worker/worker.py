@@ -31,7 +31,9 @@ from smg_grpc_servicer.ipc.reports import (
     WorkerReport,
 )
 from smg_grpc_servicer.limits.message_size import received_bytes
-from smg_grpc_servicer.logs import configure_logging, dropped_log_lines, set_level
+from smg_grpc_servicer.logs.lines import configure_logging, set_level
+from smg_grpc_servicer.logs.outlet import dropped_log_lines
+from smg_grpc_servicer.outcomes import Patience
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.rpc.auth import guards
 from smg_grpc_servicer.rpc.board import Board
@@ -52,7 +54,9 @@ from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
 from smg_grpc_servicer.worker.requests.held import Held
 from smg_grpc_servicer.worker.requests.holder import Holder
 from smg_grpc_servicer.worker.requests.inference import Inference
+from smg_grpc_servicer.worker.requests.meter import Meter
 from smg_grpc_servicer.worker.requests.streams import Streams
+from smg_grpc_servicer.worker.requests.visits import Visits
 from smg_grpc_servicer.worker.scheduler_service import SchedulerService
 from smg_grpc_servicer.worker.streams_service import StreamsService
 from smg_grpc_servicer.worker.warmup import WarmupRunner
@@ -83,11 +87,13 @@ class Worker:
         settings = self._settings = instance.settings
         self._instance = instance
         self._supervisor_pid = supervisor_pid
-        self._tally = Tally()
+        self._tally = Tally(settings.latency_buckets)
         self._heap = HeapTrimmer()
         self._board = Board(stale_after=settings.stall_timeout)
         corks = Corks(settings.port)
-        self._streams = Streams(self._tally, corks, settings.max_output_mib << 20)
+        meter = Meter(self._tally, Patience(settings.stall_timeout).long_gap)
+        self._streams = Streams(meter, corks, settings.max_output_mib << 20)
+        self._visits = Visits(settings, self._streams)
         self._link = Link(
             FromSupervisor,
             self._on_message,
@@ -99,6 +105,7 @@ class Worker:
             self._board,
             self._streams.manager,
             corks,
+            self._visits,
             self._link.send,
             self._ask_supervisor,
         )
@@ -131,13 +138,13 @@ class Worker:
             await connect(self._instance.supervisor_socket, self._link)
         except OSError as error:
             raise FatalError(f"cannot reach {self._instance.supervisor_socket}: {error}") from None
-        self._link.send(Hello(os.getpid()))
+        self._link.send(Hello(os.getpid(), self._visits.ledger.path))
         try:
             order = await self._stopped
-            self._streams.fail_all(order.reason, is_orderly=order.is_orderly)
+            self._end_calls(order)
         except FatalError as error:
             self._link.send(WorkerFailure(str(error)))
-            self._streams.fail_all(str(error), is_orderly=False)
+            self._end_calls(Stop(str(error)))
             # A supervisor whose write fails, since we are gone, reads no more of our link.
             await wait_for(lambda: self._was_told_to_stop, self._settings.stall_timeout)
             return str(error)
@@ -150,12 +157,18 @@ class Worker:
                 await self._earlier[0].stop(None)
             if self._server is not None:
                 await self._server.stop(_STOP_GRACE)
+            self._report()
+            self._visits.close()
         return ""
+
+    def _end_calls(self, order: Stop) -> None:
+        self._visits.closing_reason = order.reason
+        self._streams.fail_all(order.reason, is_orderly=order.is_orderly)
 
     async def _join(self) -> Welcome:
         welcome = await self._welcome
-        configure_logging(f"worker {welcome.number}", self._settings.log_level)
-        self._service.request_log.source = f"worker {welcome.number}"
+        name = self._visits.log.lines.process = f"worker {welcome.number}"
+        configure_logging(name, self._settings.log_level, self._settings.log_format)
         self._streams.serial = welcome.serial
         if not welcome.listen_when_warm:
             await self._listen(welcome)
@@ -190,7 +203,11 @@ class Worker:
         inference = Inference(facts, settings, streams, tally, segment_prefix)
         self._service.inference = inference
         if settings.enable_metrics:
-            streams.meter = FrontEndMeter(facts, tally)
+            streams.meter.front_end = FrontEndMeter(facts, tally)
+        if facts.tracing is not None:
+            from smg_grpc_servicer.worker.requests.spans import Tracer
+
+            self._visits.tracer = Tracer(facts.tracing, facts.model_info["served_model_name"])
         self._holder = Holder(settings, streams, inference, tally, self._link.send, self._report)
         return inference
 
@@ -249,8 +266,10 @@ class Worker:
         self._report()
         await try_eager_writes()
 
-    def _count(self, method: str, code: str) -> None:
+    def _count(self, method: str, code: str, was_read: bool) -> None:
         self._tally.stats.count_rpc(method, code)
+        if not was_read:
+            self._visits.count_unread(method, code)
 
     def _on_message(self, link: Link, message: object) -> None:
         match message:
@@ -271,11 +290,11 @@ class Worker:
                 self._stop(message)
 
     def _on_bulletin(self, bulletin: Bulletin) -> None:
-        self._service.bulletin = bulletin
+        self._service.bulletin, self._visits.engine_is_stuck = bulletin, bulletin.is_stuck
         self._board.post(ServerStatus.FromString(bulletin.status), bulletin.sent_at)
         if (logging := bulletin.logging) is not None:
             set_level(logging.log_level or self._settings.log_level)
-            self._service.request_log.change(logging)
+            self._visits.log.change(logging)
         if not bulletin.refusal and self._streams.manager.connected:
             self._streams.lost = 0
         if bulletin.is_gated and self._run is not None:
@@ -309,6 +328,7 @@ class Worker:
                 in_flight=self._in_flight(),
                 warmup=self._run.warmup.progress() if self._run else Warmup(),
                 stats=self._tally.take(),
+                outcomes=self._visits.ledger.counts,
                 dropped_log_lines=dropped_log_lines(),
                 prefill_pending_tokens=self._streams.prefill_pending_tokens(),
                 has_streams=self._streams.has_streams(),
@@ -334,7 +354,13 @@ class Worker:
         if self._server is None or self._leaving is not None:
             self._stop(_LEFT)
         else:
-            self._leaving = self._scope.start(self._server.stop(self._settings.drain_timeout))
+            self._leaving = self._scope.start(self._close_port(self._server))
+
+    async def _close_port(self, server: grpc.aio.Server) -> None:
+        """Returns at the drain's deadline. We then end the calls that are left, and not gRPC."""
+        await asyncio.wait(
+            [self._scope.start(server.stop(_FOR_EVER))], timeout=self._settings.drain_timeout
+        )
 
     def _fail(self, error: BaseException) -> None:
         if not self._stopped.done():

@@ -55,7 +55,7 @@ def test_a_preloaded_adapter_is_listed_and_applied(server):
     (adapter,) = server.stub.ListLoadedLoRAAdapters(
         pb.ListLoadedLoRAAdaptersRequest()
     ).loaded_adapters
-    assert adapter.lora_name == "first"
+    assert (adapter.lora_name, adapter.lora_id) == ("first", "first")
     adapted = list(server.generate(PROMPT, 6, lora_id=adapter.lora_id).output_ids)
     assert adapted == adapted_tokens() != list(server.generate(PROMPT, 6).output_ids)
 

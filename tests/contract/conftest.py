@@ -4,6 +4,7 @@ import pytest
 
 from tests.scripted.server import ScriptedServer
 from tests.support.relay import Relay
+from tests.support.traces import SpanCollector
 
 STALL = 1.0
 HANG = 3.0
@@ -23,6 +24,12 @@ def start(tmp_path):
             return server.wait_ready(30) if ready else server
 
         yield start
+
+
+@pytest.fixture
+def collector():
+    with SpanCollector() as running:
+        yield running
 
 
 @pytest.fixture

@@ -157,7 +157,8 @@ def test_sigterm_accepts_for_the_delay_and_lets_streams_finish(start, whom):
         assert failure(server.stream) == ("UNAVAILABLE", "the server is draining")
         assert completes(long)[0].completion_tokens == 250
         assert server.wait_exit() == 0
-    assert "WARNING" not in server.log
+    warnings = [line for line in server.log.splitlines() if "WARNING" in line]
+    assert [line for line in warnings if 'outcome="refused"' not in line] == []
 
 
 def test_streams_past_the_drain_timeout_end_unavailable(start):

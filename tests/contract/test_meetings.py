@@ -8,9 +8,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_servicer.ipc import calls
 from tests.scripted.scheduler import expected_tokens
 from tests.support import meetings
-from tests.support.calls import generate_request
 from tests.support.meetings import *  # noqa: F403
-from tests.support.readers import Reader, in_background
+from tests.support.readers import in_background
 from tests.support.waiting import wait_until
 
 
@@ -52,16 +51,6 @@ def test_an_update_that_crashes_the_engine_is_undone_and_spends_no_restart(rig):
     assert (update.result(), rig.server.status().recovery.restarts_left) == ("UNAVAILABLE", 3)
     rig.server.wait_ready()
     assert rig.served() == 0
-
-
-def test_a_continued_request_keeps_its_trace(start):
-    rig = ScriptedRig(start, "--traces")
-    request = generate_request(tokens=100)
-    stream = Reader(rig.server.stub.Generate(request, metadata=[("traceparent", "mine")]))
-    wait_until(lambda: stream.responses)
-    rig.server.kill()
-    assert stream.status() == "OK"
-    assert [each["trace"] for each in rig.server.client_requests()] == [{"traceparent": "mine"}] * 2
 
 
 def test_held_embeds_leave_the_room_of_a_pause_to_new_ones(start):

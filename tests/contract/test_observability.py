@@ -133,7 +133,7 @@ def test_sglangs_front_end_series_and_the_scrapes_formats(start):
     ]:
         found = [server.metric(f"sglang:{name}", is_streaming=each) for each in ("true", "false")]
         assert found == [streamed, whole]
-    assert server.metric("sglang:inter_token_latency_seconds_bucket", le="8.0") == 8
+    assert server.metric("sglang:inter_token_latency_seconds_bucket", le="8.0") == 2 * 4 + 6
 
     headers = {"Accept": "application/openmetrics-text; version=1.0.0", "Accept-Encoding": "gzip"}
     request = urllib.request.Request(f"{server.metrics_url}/metrics?name[]=x", headers=headers)

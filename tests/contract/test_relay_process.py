@@ -25,14 +25,14 @@ from tests.support.faults import PLUGINS
 from tests.support.readers import Reader
 from tests.support.relay import Relay
 from tests.support.server import free_ports, is_running, run_cli
+from tests.support.traces import TRACE_ID, TRACEPARENT, attributes_of
 from tests.support.waiting import holds_for, wait_until
 
 KEY = [("authorization", "Bearer sesame")]
-TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
-def test_each_port_speaks_for_its_own_replica_on_loopback(fleet):
-    flags = ("--api-key", "sesame", "--traces")
+def test_each_port_speaks_for_its_own_replica_on_loopback(fleet, collector):
+    flags = ("--api-key", "sesame", "--otlp-traces-endpoint", collector.address)
     relay, first, second = fleet("--workers", 2, "--api-key", "sesame", flags=flags)
     for position, server in enumerate((first, second)):
         stub, asked = relay.stub(position), pb.GetModelInfoRequest()
@@ -58,11 +58,13 @@ def test_each_port_speaks_for_its_own_replica_on_loopback(fleet):
     assert {each.ip.removeprefix("::ffff:") for (each,) in listening} == {"127.0.0.1"}
 
     # A move crosses processes, and takes the caller's key and trace along.
-    reader = Reader(relay.stream(tokens=60, metadata=[*KEY, ("traceparent", TRACE)]))
+    reader = Reader(relay.stream(tokens=60, request_id="moved", metadata=[*KEY, TRACEPARENT]))
     wait_until(lambda: reader.responses)
     first.kill_whole()
     assert reader.completes()[0].output_ids == expected_tokens((1, 2, 3), 60)
-    assert second.client_requests()[0]["trace"] == {"traceparent": TRACE}
+    span = collector.of_request("moved")
+    assert (span.trace_id.hex(), [event.name for event in span.events]) == (TRACE_ID, ["move"])
+    assert attributes_of(span)["gen_ai.usage.output_tokens"] == 60
 
 
 def test_streams_of_other_methods_keep_their_headers_and_their_lack(fleet):

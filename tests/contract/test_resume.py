@@ -72,7 +72,9 @@ def test_a_break_after_any_response_changes_nothing(server, fields):
 def test_only_the_new_tokens_are_counted_as_made_here(server):
     request = generate_request(PROMPT, 10)
     earlier = list(one_by_one(server.stub.Generate(request)))[:7]
-    wait_until(lambda: server.metric("requests_in_flight") == 0)
+    # Once a worker has reported this call, it has reported all before it.
+    server.stub.GetLoads(pb.GetLoadsRequest())
+    wait_until(lambda: 'method="GetLoads"' in server.scrape())
     resumed = server.metric("rpcs_total", method="Resume", code="OK")
     list(resume(server, request, earlier))
     wait_until(lambda: server.metric("rpcs_total", method="Resume", code="OK") == resumed + 1)

@@ -1,4 +1,4 @@
-"""The router's gaps. If one of these fails, docs/compatibility.md is out of date."""
+"""The router's gaps. If one of these fails, docs/router.md is out of date."""
 
 from tests.contract.test_transport import tls_flags, write_certificate
 from tests.support.router import Router

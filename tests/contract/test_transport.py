@@ -173,4 +173,4 @@ def test_reflection_lists_each_ports_services(start):
 
     on_both = {"Health", "Status", "Admin", "ServerReflection"}
     assert services(server.health_channel) == on_both
-    assert services(server.channel) == {"SglangScheduler", *on_both}
+    assert services(server.channel) == {"SglangScheduler", "Streams", *on_both}

@@ -12,7 +12,7 @@ import zmq
 from smg_grpc_servicer.errors import FatalError, invalid
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.ipc.calls import Result, UpdateWeights
-from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Vision
+from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Tracing, Vision
 from smg_grpc_servicer.ipc.reports import EngineProcess, KeepsRecord, ReadingFiles, WeightsCached
 from smg_grpc_servicer.ipc.work import Detail, Embed, Finish, Generate, Logprobs
 from smg_grpc_servicer.manager.notify import notify
@@ -30,8 +30,9 @@ def launch(instance):
     parser.add_argument("--dp-size", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
     parser.add_argument("--rendezvous-port", type=int)
-    for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events", "--traces"):
+    for switch in ("--is-embedding", "--vision", "--no-journal", "--no-kv-events"):
         parser.add_argument(switch, action="store_true")
+    parser.add_argument("--otlp-traces-endpoint")
     options = parser.parse_args(instance.settings.engine_argv)
     handover = wait_for_handover(instance, None)
     if Path(options.model_path, "unloadable").exists():
@@ -77,7 +78,7 @@ class ScriptedEngine:
             series=SeriesLayout({"model_name": "scripted"}),
             hidden_states="last",
             hidden_size=4,
-            traces=options.traces,
+            tracing=options.otlp_traces_endpoint and Tracing(options.otlp_traces_endpoint, "test"),
         )
         self.preloaded_adapters = []
         self.publishes_kv_events = not options.no_kv_events
@@ -230,5 +231,7 @@ class ScriptedEngine:
 
     def on_load(self, rank, fields):
         load = self.loads[rank] = Load(dp_rank=rank, **fields)
-        load.report = {"num_running_reqs": load.running, "num_waiting_reqs": load.queued}
+        load.queued_for_peer = load.awaiting_peer
+        waiting = load.queued + load.queued_for_peer
+        load.report = {"num_running_reqs": load.running, "num_waiting_reqs": waiting}
         load.report["queues"] = {"waiting": load.queued, "unknown_to_the_router": 1}

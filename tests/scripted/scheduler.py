@@ -237,7 +237,7 @@ class Scheduler:
             spec = request.spec
             request.made = min(request.made + 1, spec["count"])
             done = request.made == spec["count"]
-            if done or spec["stream"] or request.made % 50 == 0:
+            if done or spec["stream"] or request.made % 50 == 1:
                 rows.append((request.rid, self.unsent_tokens(request), done))
                 request.sent = request.made
             if done:

@@ -5,6 +5,22 @@ import concurrent.futures
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from tests.support.waiting import wait_until
+
+TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
+CALLERS_SPAN_ID = "b7ad6b7169203331"
+TRACEPARENT = ("traceparent", f"00-{TRACE_ID}-{CALLERS_SPAN_ID}-01")
+
+
+def attributes_of(item):
+    def plain(value):
+        kind = value.WhichOneof("value")
+        if kind == "array_value":
+            return [plain(each) for each in value.array_value.values]
+        return getattr(value, kind)
+
+    return {each.key: plain(each.value) for each in item.attributes}
+
 
 class SpanCollector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self):
@@ -18,3 +34,18 @@ class SpanCollector(trace_service_pb2_grpc.TraceServiceServicer):
         for resource in request.resource_spans:
             self.spans += [span for scope in resource.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.server.stop(None)
+
+    def of_request(self, request_id):
+        """The server's own span."""
+
+        def found():
+            spans = list(self.spans)
+            return [s for s in spans if attributes_of(s).get("smg.request_id") == request_id]
+
+        return wait_until(found, 30, f"the span of {request_id}")[-1]

@@ -1,11 +1,11 @@
-"""Leaves out of a scheduler's output what only SGLang's detokenizer and timings would read.
+"""Leaves out of a scheduler's output what only SGLang's detokenizer would read.
 
 On 0.5.x that is several objects for each request at each step, which both ends have to pickle.
 """
 
 from typing import Any
 
-from smg_grpc_servicer.sglang.patches.patching import replace, wrap
+from smg_grpc_servicer.sglang.patches.patching import wrap
 from smg_grpc_servicer.sglang.seam import Sglang
 
 # Each version has some of these.
@@ -21,8 +21,6 @@ def send_only_what_we_read(sgl: Sglang) -> None:
         return
     fields = sgl.BatchTokenIDOutput.__struct_fields__
     unread = [name for name in _UNREAD if name in fields]
-    if "time_stats" in fields:
-        replace(sgl.output_streamer, "wrap_as_pickle", lambda timings: None)
 
     @wrap(sgl.SenderWrapper, "send_output")
     def lean(send: Any, sender: Any, output: Any, *args: Any, **kwargs: Any) -> Any:

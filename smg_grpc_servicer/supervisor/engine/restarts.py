@@ -21,6 +21,7 @@ from smg_grpc_servicer.ipc.reports import (
     Release,
 )
 from smg_grpc_servicer.ipc.work import REPLAY_PREFIX, WARMUP_PREFIX
+from smg_grpc_servicer.logs.requests import routers_id
 from smg_grpc_servicer.proto.status_pb2 import RecoveryStatus
 from smg_grpc_servicer.recovery import policy
 from smg_grpc_servicer.supervisor.engine.engines import Engines
@@ -104,12 +105,12 @@ class Restarts:
             self._budget.excuse(finding.runs)
             self._explained_runs.extend(finding.runs)
             self.quarantined += 1
-            request = f"request {quoted(finding.caller_id[:200])}"
+            request = f"request {quoted(routers_id(finding.caller_id)[:200])}"
             self._history.add("quarantine", request, "it ends the engine")
             logger.error(
                 "request %s ended the engine while it ran alone; the same request is refused for "
                 "%g s",
-                *(quoted(finding.caller_id), policy.QUARANTINE_SECONDS),
+                *(quoted(routers_id(finding.caller_id)), policy.QUARANTINE_SECONDS),
             )
 
     def step(self, now: float) -> None:

@@ -15,13 +15,14 @@ class Headers(NamedTuple):
     # What other replicas have convicted. A caller can only get its own request refused by it.
     convicted: tuple[bytes, ...] = ()
 
+    @property
+    def traceparent(self) -> str:
+        return self.trace.get("traceparent", "") if self.trace else ""
 
-NO_HEADERS = Headers()
 
-
-def read_headers(context: Context, *, traces: bool) -> Headers:
+def read_headers(context: Context) -> Headers:
     given = dict(context.invocation_metadata() or ())
-    trace = {name: str(given[name]) for name in _TRACE_HEADERS if traces and name in given}
+    trace = {name: str(given[name]) for name in _TRACE_HEADERS if name in given}
     convicted = given.get(CONVICTED)
     return Headers(
         trace or None,

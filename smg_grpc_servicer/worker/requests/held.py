@@ -51,6 +51,8 @@ class Held:
 
     def add(self, stream: Stream) -> None:
         self._since[stream] = time.monotonic()
+        if stream.on_event is not None:
+            stream.on_event("hold")
         if not stream.attempts:
             self._queued[stream] = len(stream.samples)
             self.queued_samples += len(stream.samples)

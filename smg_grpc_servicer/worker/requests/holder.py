@@ -161,6 +161,8 @@ class Holder:
                     await self._inference.send_again(stream, stream.kept.work())
                 except RequestError as error:
                     self._streams.fail(stream, error)
+                if stream.on_event is not None and stream.is_live:
+                    stream.on_event("continue")
                 self._tally.stats.resumed += stream.is_live and len(stream.attempts) == 2
             self._held.remove(stream)
             if time.monotonic() - rested_at > _BUSY_SECONDS:

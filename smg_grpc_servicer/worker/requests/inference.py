@@ -18,15 +18,17 @@ from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.waiting import wait_for
 from smg_grpc_servicer.worker.eager_writer import Write
 from smg_grpc_servicer.worker.image_transport import ImageTransport
-from smg_grpc_servicer.worker.requests.headers import NO_HEADERS, Headers
+from smg_grpc_servicer.worker.requests.headers import Headers
 from smg_grpc_servicer.worker.requests.held import Held
 from smg_grpc_servicer.worker.requests.kept import Kept, fingerprint, why_not_continuable
 from smg_grpc_servicer.worker.requests.past import Past, read_past
-from smg_grpc_servicer.worker.requests.request_log import Record
 from smg_grpc_servicer.worker.requests.responses import write_responses
 from smg_grpc_servicer.worker.requests.stream import Stream
 from smg_grpc_servicer.worker.requests.streams import Streams
+from smg_grpc_servicer.worker.requests.visits import Visit
 from smg_grpc_servicer.worker.validation import Revalidator, validate_embed, validate_generate
+
+_UNFOLLOWED = contextlib.nullcontext()
 
 
 def blamed(convicted: bytes) -> RequestError:
@@ -67,9 +69,8 @@ class Inference:
         self,
         request: pb.GenerateRequest,
         write: Write,
-        headers: Headers = NO_HEADERS,
+        visit: Visit | None = None,
         warmup_rank: int | None = None,
-        record: Record | None = None,
     ) -> None:
         max_output_bytes = self._settings.max_output_mib << 20
         is_warmup = warmup_rank is not None
@@ -77,12 +78,10 @@ class Inference:
         kept = self._keep(request, work) if warmup_rank is None else None
         # It has a copy of every tensor, and a stream can last for minutes.
         del request
-        async with self._running(work, kept, headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, visit, warmup_rank) as stream:
             await write_responses(stream, work.caller_id, write)
 
-    async def resume(
-        self, resume: ResumeRequest, write: Write, headers: Headers, record: Record | None
-    ) -> None:
+    async def resume(self, resume: ResumeRequest, write: Write, visit: Visit) -> None:
         if self.facts.disaggregation != "null":
             message = "a prefill or decode server cannot resume: half of a request is in its peer"
             raise blameless("refused", message, "FAILED_PRECONDITION")
@@ -94,20 +93,19 @@ class Inference:
         past = await read_past(resume, work, self.facts)
         kept = self._keep(resume.request, work)
         del resume
-        async with self._running(work, kept, headers, None, record, past) as stream:
+        async with self._running(work, kept, visit, None, past) as stream:
             await write_responses(stream, work.caller_id, write)
 
     async def embed(
         self,
         request: pb.EmbedRequest,
-        headers: Headers = NO_HEADERS,
+        visit: Visit | None = None,
         warmup_rank: int | None = None,
-        record: Record | None = None,
     ) -> pb.EmbedResponse:
         work = validate_embed(request, self.facts)
         kept = self._keep(request, work) if warmup_rank is None else None
         del request
-        async with self._running(work, kept, headers, warmup_rank, record) as stream:
+        async with self._running(work, kept, visit, warmup_rank) as stream:
             await stream.wait()
             sample = stream.take_ready()
         if sample.finish is None or sample.finish.reason == "abort":
@@ -156,14 +154,14 @@ class Inference:
         self,
         work: Generate | Embed,
         kept: Kept | None,
-        headers: Headers,
+        visit: Visit | None,
         warmup_rank: int | None,
-        record: Record | None,
         past: Past | None = None,
     ) -> AsyncIterator[Stream]:
-        if record is not None:
-            record.note_work(work)
-        streams, work.trace_headers = self._streams, headers.trace
+        streams, headers = self._streams, visit.headers if visit else Headers()
+        if visit is not None:
+            visit.note_work(work)
+            work.trace_headers = visit.trace_headers
         if warmup_rank is not None:
             work.is_warmup, work.dp_rank = True, warmup_rank
         counted = 0 if work.is_warmup else work.samples
@@ -185,11 +183,9 @@ class Inference:
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
             try:
-                yield stream
+                with visit.following(stream, stream in self.held) if visit else _UNFOLLOWED:
+                    yield stream
             finally:
-                if record is not None:
-                    attempts = range(len(stream.attempts) or 1)
-                    record.note_stream(stream, [streams.scheduler_ids(stream, n) for n in attempts])
                 self.held.remove(stream)
                 streams.close(stream)
         finally:

@@ -1,6 +1,7 @@
 """One request in a worker, and the output that has gathered for each of its samples."""
 
 import asyncio
+import math
 import time
 from array import array
 from collections import deque
@@ -20,7 +21,7 @@ class Sample:
     __slots__ = (
         *("stream", "index", "tokens", "last_token_at", "is_ready", "finish"),
         *("prompt_tokens", "cached_tokens", "reasoning_tokens", "input_logprobs", "logprobs"),
-        *("is_continued", "dp_rank", "breaks", "due_at", "past"),
+        *("is_continued", "dp_rank", "breaks", "due_at", "past", "retractions"),
     )
 
     def __init__(self, stream: "Stream", index: int, prompt_tokens: int) -> None:
@@ -42,6 +43,8 @@ class Sample:
         # Where a chunk may end, in tokens and in bytes of `logprobs`: about once in each MiB.
         self.breaks: tuple[tuple[int, int], ...] = ()
         self.due_at = 0
+        # In its current attempt.
+        self.retractions = 0
         # What its client had got before a Resume.
         self.past: PastSample | None = None
 
@@ -76,12 +79,17 @@ class Stream:
         self.kept: Kept | None = None
         self.id_prefix = work.id_prefix
         self.is_incremental = isinstance(work, Generate) and work.stream and not work.is_replay
+        self.generates = isinstance(work, Generate)
         self.is_counted = not (work.is_warmup or work.is_replay)
         # Tokens to gather for a chunk, where the client asks for more than a scheduler gathers.
         self.interval = 0
         self.samples = [Sample(self, index, len(work.input_ids)) for index in range(work.samples)]
         self.started_at = time.monotonic()
         self.first_token_at: float | None = None
+        # When tokens last came after a gap that was too long.
+        self.long_gap_ended_at = -math.inf
+        # Told of what a trace should show.
+        self.on_event: Callable[[str], None] | None = None
         self.logprob_bytes = 0
         self.ready: deque[Sample] = deque()
         self.error: RequestError | None = None
@@ -110,8 +118,17 @@ class Stream:
         return self.error is None and any(sample.finish is None for sample in self.samples)
 
     @property
+    def has_run_out(self) -> bool:
+        """Whether every sample has come to its own end."""
+        return all(each.finish and each.finish.reason != "abort" for each in self.samples)
+
+    @property
     def has_sent(self) -> bool:
         return any(each.finish or (self.is_incremental and each.tokens) for each in self.samples)
+
+    @property
+    def last_heard_at(self) -> float:
+        return max(self.started_at, *(sample.last_token_at for sample in self.samples))
 
     @property
     def made_by(self) -> int | None:

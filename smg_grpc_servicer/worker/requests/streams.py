@@ -16,10 +16,9 @@ from smg_grpc_servicer.limits.unread import UnreadStreams
 from smg_grpc_servicer.recovery.attempts import Attempt
 from smg_grpc_servicer.recovery.moving import blameless
 from smg_grpc_servicer.shm.images import remove_segments
-from smg_grpc_servicer.stats import Tally
 from smg_grpc_servicer.worker.corks import WORTH_A_CORK, Corks
-from smg_grpc_servicer.worker.requests.front_end_meter import FrontEndMeter
 from smg_grpc_servicer.worker.requests.logprobs import encode_input_logprobs, encode_output_logprobs
+from smg_grpc_servicer.worker.requests.meter import Meter
 from smg_grpc_servicer.worker.requests.past import Past
 from smg_grpc_servicer.worker.requests.stream import Sample, Stream
 
@@ -27,8 +26,8 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Streams:
-    def __init__(self, tally: Tally, corks: Corks, max_output_bytes: int) -> None:
-        self._tally = tally
+    def __init__(self, meter: Meter, corks: Corks, max_output_bytes: int) -> None:
+        self.meter = meter
         self._corks = corks
         self._max_output_bytes = max_output_bytes
         self._next_key = 0
@@ -40,7 +39,6 @@ class Streams:
         self.run = 0
         # Requests that have ended UNAVAILABLE, since the worker last reset this.
         self.lost = 0
-        self.meter: FrontEndMeter | None = None
         self.unread = UnreadStreams()
         self.manager = ManagerClient(self._on_rows, self._on_manager_gone)
         self.manager_gone = asyncio.Event()
@@ -88,7 +86,7 @@ class Streams:
         self.manager.send(work)
         for sample in stream.samples:
             if sample.finish is None:
-                sample.is_continued = bool(sample.tokens)
+                sample.is_continued, sample.retractions = bool(sample.tokens), 0
                 self._unfinished[work.key + sample.index] = sample
 
     def suspend(self, stream: Stream) -> None:
@@ -124,14 +122,14 @@ class Streams:
                 self.suspend(stream)
                 for sample in stream.samples:
                     if sample.finish is None:
-                        sample.finish = Finish("abort")
+                        sample.finish = Finish("abort", is_callers_wish=caller_id is not None)
                         stream.mark_ready(sample)
 
     def close(self, stream: Stream) -> None:
         del self._open[stream]
         self.suspend(stream)
         if stream.is_counted:
-            self._count_end(stream)
+            self.meter.on_end(stream, time.monotonic())
         # These refer back to the stream, and would wait for the cycle collector.
         stream.samples.clear()
         stream.ready.clear()
@@ -157,33 +155,6 @@ class Streams:
         stream.error = stream.error or RequestError(error.code, error.message, error.trailers)
         stream.wake()
 
-    def _count_end(self, stream: Stream) -> None:
-        stats, now, first = self._tally.stats, time.monotonic(), stream.samples[0]
-        served = [sample for sample in stream.samples if sample.tokens or sample.finish]
-        if served:
-            stats.prompt_tokens += first.prompt_tokens
-            stats.cached_tokens += first.cached_tokens
-        has_ended = all(each.finish and each.finish.reason != "abort" for each in stream.samples)
-        if has_ended and stream.past is None:
-            stats.end_to_end.observe(now - stream.started_at)
-        if self.meter is not None:
-            for sample in served:
-                self.meter.on_end(sample, now)
-
-    def _count_tokens(self, sample: Sample, count: int, now: float) -> None:
-        stats, stream = self._tally.stats, sample.stream
-        stats.generated_tokens += count
-        if self.meter is not None:
-            self.meter.on_tokens(sample, count, now)
-        # Unless a request streams, its tokens come in bursts of 50, which say nothing of latency.
-        if not sample.last_token_at:
-            stream.first_token_at = stream.first_token_at or now
-            if stream.is_incremental:
-                stats.first_token.observe(now - stream.started_at)
-        elif stream.is_incremental:
-            stats.inter_token.observe(now - sample.last_token_at, count)
-        sample.last_token_at = now
-
     def _on_manager_gone(self) -> None:
         for stream in self.live():
             if stream.kept is None:
@@ -199,21 +170,21 @@ class Streams:
 
     def _deliver(self, rows: list[Row]) -> None:
         now = time.monotonic()
-        find, gate = self._unfinished.get, self.manager.gate
+        find, gate, count_tokens = self._unfinished.get, self.manager.gate, self.meter.on_tokens
         for key, tokens, detail in rows:
             sample = find(key)
             if sample is None:
                 continue
             stream = sample.stream
             try:
-                if detail is not None and not self._absorb(key, sample, detail):
+                if detail is not None and not self._absorb(key, sample, detail, now):
                     continue
                 if stream.gate is not gate:
                     stream.note_weights(gate)
                 if tokens:
                     sample.tokens.fromlist(tokens)
                     if stream.is_counted:
-                        self._count_tokens(sample, len(tokens), now)
+                        count_tokens(sample, len(tokens), now)
                 if stream.interval and not sample.is_due():
                     continue
                 is_sent = not stream.is_incremental or (
@@ -226,7 +197,7 @@ class Streams:
                 continue
             stream.mark_ready(sample)
 
-    def _absorb(self, key: int, sample: Sample, detail: Detail) -> bool:
+    def _absorb(self, key: int, sample: Sample, detail: Detail, now: float) -> bool:
         """False if the request fails with this row."""
         stream, finish = sample.stream, detail.finish
         if finish is not None:
@@ -235,6 +206,8 @@ class Streams:
                 self.fail(stream, RequestError(finish.code, finish.message, _trailers(finish)))
                 return False
             sample.finish = finish
+        if stream.is_counted:
+            self.meter.on_detail(sample, detail, now)
         if detail.prompt_tokens is not None and not sample.is_continued:
             sample.prompt_tokens, sample.cached_tokens = detail.prompt_tokens, detail.cached_tokens
         if detail.dp_rank is not None:

@@ -8,6 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.support.calls import chunks, completes, failure, generate_request, streamed_tokens
 from tests.support.models import decode, distilgpt2, encode, greedy_reference, reference_model
 from tests.support.server import run_cli
+from tests.support.traces import TRACE_ID, TRACEPARENT, attributes_of
 from tests.support.waiting import wait_until
 
 PROMPT = "The capital of France is"
@@ -187,15 +188,29 @@ def test_reasoning_tokens_are_counted_when_asked(server):
     assert server.generate(tokens=5).reasoning_tokens == 0
 
 
-def test_a_trace_context_reaches_the_collector(server, collector):
-    trace_id = "0af7651916cd43dd8448eb211c80319c"
-    metadata = [("traceparent", f"00-{trace_id}-b7ad6b7169203331-01")]
-    list(server.stub.Generate(generate_request(), metadata=metadata))
+def test_sglangs_spans_lie_below_the_requests_own(server, collector):
+    list(server.stub.Generate(generate_request(request_id="traced"), metadata=[TRACEPARENT]))
 
-    def names():
-        return {span.name for span in collector.spans if span.trace_id.hex() == trace_id}
+    def spans():
+        return {each.span_id: each for each in collector.spans if each.trace_id.hex() == TRACE_ID}
 
-    wait_until(lambda: "prefill_forward" in names(), 30)
+    own = collector.of_request("traced")
+    assert attributes_of(own)["gen_ai.request.model"] == server.status().model
+    wait_until(lambda: "prefill_forward" in {each.name for each in spans().values()}, 30)
+    wait_until(lambda: own.span_id in {each.parent_span_id for each in spans().values()}, 30)
+
+
+def test_a_request_that_does_not_stream_has_a_first_token_and_a_queue_time(server):
+    def totals():
+        names = ("time_to_first_output", "queue_time", "e2e_request_latency")
+        return [server.metric(f"{name}_seconds_sum") for name in names]
+
+    wait_until(lambda: server.metric("requests_in_flight") == 0)
+    before = totals()
+    server.generate(tokens=45, stream=False)
+    wait_until(lambda: totals()[2] > before[2])
+    first, queued, whole = (now - then for now, then in zip(totals(), before, strict=True))
+    assert 0 < queued < first < whole / 2
 
 
 @pytest.mark.parametrize("how", ["abort", "cancel", "deadline"])

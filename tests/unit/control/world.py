@@ -69,7 +69,7 @@ class World:
         for number, folder in enumerate(FOLDERS):
             self.write(folder, number)
         self.lifecycle, self.budget = Lifecycle(0), RestartBudget(3)
-        self.wanted = Wanted(lambda files: f"id {contents(files)}" * (files in self.hashed))
+        self.wanted = Wanted(lambda files: f"id {contents(files)}" if files in self.hashed else "")
         self.engine = self.actual = None
         self.requests, self.are_warm, self.has_suspects = [], False, False
         # Each time that a request was started: on what, and what the server then reported.

@@ -1,21 +1,17 @@
-"""One log format for our processes, and a stderr that cannot block them."""
+"""A stderr that cannot block a process."""
 
 import atexit
 import contextlib
 import io
-import logging
 import os
 import queue
 import select
 import sys
 import threading
 
-TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
-_LEVELS = ("debug", "info", "warning", "error", "critical")
-_OTHER_NAMES = {"warn": "warning", "fatal": "critical", "notset": "debug"}
 _MOST_WAITING = 2000
 # For the last lines of a process that ends.
-_PATIENCE_AT_EXIT = 1.0
+PATIENCE_AT_EXIT = 1.0
 
 
 class _Outlet(io.TextIOBase):
@@ -47,7 +43,7 @@ class _Outlet(io.TextIOBase):
     def drain(self) -> None:
         written = threading.Event()
         self._waiting.put(written)
-        written.wait(_PATIENCE_AT_EXIT)
+        written.wait(PATIENCE_AT_EXIT)
 
     def _write_out(self) -> None:
         admitted = 0
@@ -62,14 +58,17 @@ class _Outlet(io.TextIOBase):
                 self._write_whole(f"{missing} log lines were dropped: the log was not being read\n")
 
     def _write_whole(self, text: str) -> None:
-        data = text.encode(self._encoding, "backslashreplace")
-        # A log that has been closed is no reason to stop serving.
-        with contextlib.suppress(OSError):
-            while data:
-                # Whoever shares the pipe may have made it non-blocking.
-                select.select([], [2], [])
-                with contextlib.suppress(BlockingIOError):
-                    data = data[os.write(2, data) :]
+        write_whole(2, text.encode(self._encoding, "backslashreplace"))
+
+
+def write_whole(descriptor: int, data: bytes) -> None:
+    # A log that has been closed is no reason to stop serving.
+    with contextlib.suppress(OSError):
+        while data:
+            # Whoever shares the pipe may have made it non-blocking.
+            select.select([], [descriptor], [])
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(descriptor, data) :]
 
 
 def never_block_on_stderr() -> None:
@@ -86,26 +85,3 @@ def drain_log() -> None:
 
 def dropped_log_lines() -> int:
     return sys.stderr.dropped if isinstance(sys.stderr, _Outlet) else 0
-
-
-def level_named(text: str) -> str:
-    level = _OTHER_NAMES.get(text.lower(), text.lower())
-    if level not in _LEVELS:
-        raise ValueError(f"must be one of {', '.join(_LEVELS)}, not {text[:100]!r}")
-    return level
-
-
-def set_level(level: str) -> None:
-    logging.getLogger("smg_grpc_servicer").setLevel(level.upper())
-
-
-def configure_logging(role: str, level: str) -> None:
-    # Not the root logger: in the request manager, SGLang takes that one over.
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        logging.Formatter(f"[%(asctime)s {role}] %(levelname)s %(message)s", TIME_FORMAT)
-    )
-    logger = logging.getLogger("smg_grpc_servicer")
-    logger.handlers = [handler]
-    logger.propagate = False
-    set_level(level)

@@ -1,12 +1,32 @@
 # Required: a name on the model hub (ORG/NAME), or a folder in one of extraVolumes.
 model: ""
+# A commit, tag or branch on the hub. Without one, a new pod takes whatever is newest by then.
+revision: ""
 # The name that clients and the router see. Empty means the value of `model`.
 servedModelName: ""
 # The pods' label smg-grpc-servicer/model. The router takes only servers with its own, and is
-# replaced when it changes. Empty means one made from `model`, and from --revision and
+# replaced when it changes. Empty means one made from `model`, `revision`, and any
 # --tokenizer-path in extraArgs. Set it when the files change under the same names, or to give one
 # id to the sides of a pair that differ in those.
 modelId: ""
+
+# LoRA adapters that every replica loads at its start, as in [{name: support, path: ORG/NAME}].
+# A path is a name on the hub, or a folder in one of extraVolumes. Requests give the name as their
+# lora_id, which the router drops, so call the servers directly: see networkPolicy.directClients.
+adapters: []
+# A private hub or a mirror. Its token is secrets.hubToken.
+hub:
+  endpoint: ""
+  # A key of an existing Secret. Its certificates replace the usual ones, for all of a server's HTTPS.
+  caCert: {name: "", key: ca.crt}
+# A Helm hook that fetches the model and the adapters into the cache's claim before any pod is
+# replaced. Give helm a --timeout that is long enough.
+download:
+  enabled: false
+  resources:
+    requests:
+      cpu: 1
+      memory: 2Gi
 
 # For a parent chart's `condition`.
 enabled: true
@@ -49,6 +69,17 @@ extraArgs: []
 extraEnv: []
 extraEnvFrom: []
 
+# "text" or "json", for the servers, the router and the relay.
+logFormat: text
+# OpenTelemetry spans from the servers and the router.
+tracing:
+  enabled: false
+  # HOST:PORT of a collector's plaintext OTLP/gRPC receiver.
+  endpoint: ""
+  # How much SGLang adds below each request's span: 0 nothing, 1 its main stages, 2 all stages,
+  # and 3 every decode step, which slows the scheduler down.
+  level: 1
+
 # "::" on an IPv6 cluster.
 host: 0.0.0.0
 ports:
@@ -84,7 +115,7 @@ recovery:
   resumeTimeoutSeconds: 0
   # How long a restart may take. 0 means twice the first start, and at least 120.
   restartTimeoutSeconds: 0
-  # Shortens a restart, for about 0.7 GiB of host memory for each GPU and 0.7 GiB more.
+  # Shortens a restart, for the host memory that docs/performance.md gives.
   standby: true
   # A stalled replica hands back requests that have sent nothing, for the router to retry.
   # "auto" is true with several replicas or autoscaling, so going from 1 to 2 replaces the pod.
@@ -126,7 +157,8 @@ router:
     repository: lightseekorg/smg
     tag: 1.13.0
     pullPolicy: IfNotPresent
-  replicas: 1
+  # Two, so that a node's drain leaves one.
+  replicas: 2
   # How it picks a replica.
   policy: cache_aware
   # A key of an existing Secret, which callers must send as a bearer token.
@@ -191,6 +223,7 @@ router:
   nodeSelector: {}
   affinity: {}
   tolerations: []
+  # Empty spreads them over nodes where that is possible.
   topologySpreadConstraints: []
   priorityClassName: ""
 
@@ -240,7 +273,8 @@ tls:
 
 # /dev/shm. What it holds counts against the container's memory.
 shm:
-  size: 8Gi
+  # Empty means 4Gi for each GPU.
+  size: ""
 # /cache: downloaded models and compiled kernels. Set one of the three, or each new pod downloads
 # the model again.
 cache:
@@ -251,7 +285,7 @@ cache:
     size: ""
     # Empty means the cluster's default.
     storageClassName: ""
-    # Pods on several machines need ReadWriteMany.
+    # More than one pod needs ReadWriteMany.
     accessMode: ReadWriteOnce
   # A folder that every node has and the pod's user can write. It fails the restricted level.
   hostPath: ""
@@ -266,11 +300,12 @@ resourceClaims: []
 # Further manifests. One that is given as text is a template.
 extraObjects: []
 
-# The GPUs are added to the limits.
+# The GPUs are added to the limits. A request that you leave out follows them, up to your limit:
+# - cpu is 1, and 2 for each GPU. A scheduler keeps one core busy, and NCCL another.
+# - memory is shm.size and 2Gi, and 4Gi for each GPU's scheduler and standby.
+# Add what you let SGLang keep in host memory, as for HiCache.
 resources:
-  requests:
-    cpu: 2
-    memory: 8Gi
+  requests: {}
 
 podSecurityContext:
   runAsNonRoot: true
@@ -331,14 +366,28 @@ monitoring:
   intervalSeconds: 15
   # Add SGLang's own series to /metrics.
   sglangMetrics: false
+  # Edges of the latency histograms, in seconds. Empty means the server's own. A change replaces the pods.
+  latencyBuckets: []
+  # What clients should get, as shares of all requests. The alerts fire when these are at risk.
+  objectives:
+    # Requests that do not fail.
+    availability: 0.995
+    # Requests whose first token comes within firstTokenSeconds, which must be one of the edges.
+    firstTokenRatio: 0.95
+    firstTokenSeconds: 5
+    # Fewer bad requests than this raise no alert, however few the others are.
+    leastRequests: 5
   podMonitor:
     enabled: false
+  # With the recording rules that the dashboard's first row shows.
   alerts:
     enabled: false
     # Where your copy of docs/runbook.md can be read.
     runbookUrl: docs/runbook.md
     # Names of alerts to leave out.
     disabled: []
+    # Without a ready replica, or without a router.
+    outageSeconds: 120
     stalledSeconds: 30
     warmupSeconds: 300
     shmUsedRatio: 0.9

@@ -1,4 +1,4 @@
-# For each alert: series with a sample every 15 s, and all that must be firing at given times.
+# For each alert: series with a sample every 15 s or `seconds`, and all that must be firing at given times.
 # A series without a job has the release's. Pod a is in trouble; the others are near misses.
 
 SmgServicerRankStalled:
@@ -167,22 +167,127 @@ SmgServicerServerRestarts:
            summary: The server in a restarted within the last 15 minutes.}
       20m: []
 
+SmgServicerStartsFailing:
+  - series:
+      # A group that is recreated every 10 minutes.
+      'smg_servicer_info{pod="a", instance="1", instance_id="1"}': 1x39 stale
+      'smg_servicer_info{pod="a", instance="2", instance_id="2"}': _x40 1x39 stale
+      'smg_servicer_info{pod="a", instance="3", instance_id="3"}': _x80 1x39 stale
+      'smg_servicer_info{pod="a", instance="4", instance_id="4"}': _x120 1x79
+      'smg_servicer_health_serving{pod="a", instance="4", service="startup"}': _x120 0x39 1x39
+      'smg_servicer_info{pod="rolled", instance="5", instance_id="5"}': 1x19 stale
+      'smg_servicer_info{pod="rolled", instance="6", instance_id="6"}': _x20 1x59 stale
+      'smg_servicer_health_serving{pod="rolled", instance="6", service="startup"}': _x20 0x39 1x19 stale
+      'smg_servicer_info{pod="rolled", instance="7", instance_id="7"}': _x80 1x119
+      'smg_servicer_health_serving{pod="rolled", instance="7", service="startup"}': _x80 0x39 1x79
+    firing:
+      19m: []
+      21m: [{pod: a, severity: critical, summary: Pod a has started 3 times without coming to serve.}]
+      41m: []
+
 SmgServicerErrorRate:
   - series:
-      'smg_servicer_rpcs_total{pod="a", method="Generate", code="OK"}': 0+90x40
-      'smg_servicer_rpcs_total{pod="a", method="Generate", code="INTERNAL"}': 0+6x40
-      'smg_servicer_rpcs_total{pod="a", method="Embed", code="UNAVAILABLE"}': 0+4x40
-      'smg_servicer_rpcs_total{pod="a", method="GetLoads", code="OK"}': 0+900x40
-      'smg_servicer_rpcs_total{pod="few", method="Generate", code="OK"}': 0+99x40
-      'smg_servicer_rpcs_total{pod="few", method="Generate", code="INTERNAL"}': 0+1x40
-      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="INTERNAL"}': 0x40
-      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="INVALID_ARGUMENT"}': 0+9x40
-      'smg_servicer_rpcs_total{pod="bad input", method="Generate", code="CANCELLED"}': 0+9x40
-      'smg_servicer_rpcs_total{pod="loading", method="Generate", code="INTERNAL"}': 0x40
-      'smg_servicer_rpcs_total{pod="loading", method="HealthCheck", code="UNAVAILABLE"}': 0+1x40
+      'smg_servicer_requests_total{pod="a", outcome="ok"}': 0+90x40
+      'smg_servicer_requests_total{pod="a", outcome="failed"}': 0+5x40
+      'smg_servicer_requests_total{pod="a", outcome="abandoned"}': 0+3x40
+      'smg_servicer_requests_total{pod="a", outcome="refused"}': 0+2x40
+      'smg_servicer_requests_total{pod="few", outcome="ok"}': 0+99x40
+      'smg_servicer_requests_total{pod="few", outcome="failed"}': 0+1x40
+      'smg_servicer_requests_total{pod="bad input", outcome="failed"}': 0x40
+      'smg_servicer_requests_total{pod="bad input", outcome="invalid"}': 0+9x40
+      'smg_servicer_requests_total{pod="bad input", outcome="cancelled"}': 0+9x40
+      'smg_servicer_requests_total{pod="loading", outcome="failed"}': 0x40
     firing:
       4m: []
       7m: [{pod: a, severity: critical, summary: Pod a fails 10% of its requests.}]
+
+SmgServicerNoReadyReplica:
+  - series:
+      'smg_servicer_health_serving{instance="a", service="readiness"}': 1x19 0x19 1x9
+      'smg_servicer_health_serving{instance="a", service="liveness"}': 1x49
+      'smg_servicer_warmup_steps_done{instance="a", worker="0"}': 1x49
+      'smg_servicer_health_serving{instance="follower", service="readiness"}': 1x49
+    firing:
+      6m: []
+      8m: &no_replica [{severity: critical, summary: No replica of models/smg-x is ready.}]
+      11m: []
+  - series: {}
+    firing: {3m: *no_replica, 110m: *no_replica}
+
+SmgServicerNoRouter:
+  - series:
+      'smg_servicer_health_serving{instance="a", service="readiness"}': 1x39 0x20
+      'smg_servicer_warmup_steps_done{instance="a", worker="0"}': 1x60
+      'up{job="models/smg-x-router", instance="r"}': 1x60
+      'up{job="models/smg-x-router", instance="down"}': 0x60
+      'smg_worker_health{job="models/smg-x-router", instance="r"}': 1x19 0x40
+    firing:
+      6m: []
+      8m: &no_router
+        - {severity: critical,
+           summary: "No router of models/smg-x is running, or none reaches a ready replica."}
+      # With no ready replica, the router is not at fault.
+      14m: []
+  - series: {}
+    firing: {3m: *no_router, 110m: *no_router}
+
+SmgServicerAvailabilityBurnFast:
+  - series:
+      'up{job="models/smg-x-router", instance="r"}': 1x400
+      'smg_http_responses_total{job="models/smg-x-router", instance="r", path="/v1/chat/completions"}': 0+10x400
+      'smg_http_responses_total{job="models/smg-x-router", instance="r", path="/v1/models"}': 0+900x400
+      # After half an hour, every client gives up for 5 minutes.
+      'up{instance="a"}': 1x400
+      'smg_servicer_requests_total{instance="a", outcome="abandoned"}': 0x120 10+10x19 200x260
+    firing:
+      30m: []
+      36m:
+        - {severity: critical,
+           summary: "200 requests to models/smg-x have failed, far more than the objective allows."}
+      70m: []
+  # Four failures are too few, though they are all that there was.
+  - series:
+      'up{job="models/smg-x-router", instance="r"}': 1x20
+      'smg_http_responses_total{job="models/smg-x-router", instance="r", path="/generate"}': _x4 4x15
+      'smg_router_request_errors_total{job="models/smg-x-router", instance="r", error_type="unavailable"}': _x4 4x15
+    firing: {4m: []}
+
+SmgServicerAvailabilityBurnSlow:
+  - seconds: 60
+    series:
+      'up{job="models/smg-x-router", instance="r"}': 1x100
+      'smg_http_responses_total{job="models/smg-x-router", instance="r", path="/generate"}': 0+100x100
+      'smg_router_request_errors_total{job="models/smg-x-router", instance="r", error_type="backend_error"}': 0+3x100
+      'smg_worker_retries_total{job="models/smg-x-router", instance="r"}': 0+2x100
+    firing:
+      60m: []
+      81m:
+        - {severity: warning,
+           summary: "80 requests to models/smg-x have failed, more than the objective allows."}
+
+SmgServicerLatencyBurnFast:
+  - series:
+      'up{instance="a"}': 1x100
+      'smg_servicer_time_to_first_output_seconds_count{instance="a"}': 0+10x100
+      'smg_servicer_time_to_first_output_seconds_bucket{instance="a", le="0.5"}': 0x100
+      'smg_servicer_time_to_first_output_seconds_bucket{instance="a", le="5.0"}': 0+10x40 400x59
+    firing:
+      10m: []
+      20m:
+        - {severity: critical,
+           summary: "390 requests to models/smg-x were slow to start, far more than the objective allows."}
+
+SmgServicerLatencyBurnSlow:
+  - seconds: 60
+    series:
+      'up{instance="a"}': 1x100
+      'smg_servicer_time_to_first_output_seconds_count{instance="a"}': 0+10x100
+      'smg_servicer_time_to_first_output_seconds_bucket{instance="a", le="5"}': 0+9x100
+    firing:
+      60m: []
+      81m:
+        - {severity: warning,
+           summary: "80 requests to models/smg-x were slow to start, more than the objective allows."}
 
 SmgServicerTargetMissing:
   - series:

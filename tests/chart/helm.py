@@ -86,7 +86,7 @@ def selects(labels, template):
 
 def alert_rules(objects):
     [group] = one(objects, "PrometheusRule")["spec"]["groups"]
-    return {rule["alert"]: rule for rule in group["rules"]}
+    return {rule["alert"]: rule for rule in group["rules"] if "alert" in rule}
 
 
 def dashboard_of(objects):

@@ -77,36 +77,42 @@ class Probed:
         return {kind for kind, answer in answers.items() if answer}
 
 
-class Container(Probed, Server):
-    """Volumes become folders, but for the machine's own /dev/shm and /tmp."""
+def with_volumes(directory, template, secrets=None, node_rank=0):
+    """As `resolve`. Volumes become folders, but for the machine's own /dev/shm and /tmp."""
+    command, environment = resolve(template, lambda name, key: secrets[name][key], node_rank)
+    folders = _make_volumes(directory, template, secrets)
 
+    def moved(text):
+        for mount, folder in folders.items():
+            text = re.sub(f"(?:^|(?<==)){mount}(?=/|$)", str(folder), text)
+        return text
+
+    environment = {name: moved(value) for name, value in environment.items()}
+    return list(map(moved, command)), with_path(environment)
+
+
+def _make_volumes(directory, template, secrets):
+    volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
+    folders = {}
+    for mount in container_of(template)["volumeMounts"]:
+        if mount["mountPath"] in ("/dev/shm", "/tmp"):
+            continue
+        folder = folders[mount["mountPath"]] = directory / mount["name"]
+        folder.mkdir(exist_ok=True)
+        if secret := volumes[mount["name"]].get("secret"):
+            paths = {item["key"]: item["path"] for item in secret.get("items", ())}
+            for key, content in secrets[secret["secretName"]].items():
+                (folder / paths.get(key, key)).write_text(content)
+    return folders
+
+
+class Container(Probed, Server):
     def __init__(self, directory, template, secrets=None, node_rank=0):
         self.template = template
-        command, environment = resolve(template, lambda name, key: secrets[name][key], node_rank)
-        folders = self._make_volumes(directory, secrets)
-
-        def moved(text):
-            for mount, folder in folders.items():
-                text = re.sub(f"(?:^|(?<==)){mount}(?=/|$)", str(folder), text)
-            return text
-
-        environment = with_path({name: moved(value) for name, value in environment.items()})
+        command, environment = with_volumes(directory, template, secrets, node_rank)
         # The harness counts from the serving port, which a follower does not declare.
         port = port_named(template, "metrics") - 1
-        super().__init__(directory, command=map(moved, command), env=environment, port=port)
-
-    def _make_volumes(self, directory, secrets):
-        volumes = {volume["name"]: volume for volume in self.template["spec"]["volumes"]}
-        folders = {}
-        for mount in container_of(self.template)["volumeMounts"]:
-            if mount["mountPath"] in ("/dev/shm", "/tmp"):
-                continue
-            folder = folders[mount["mountPath"]] = directory / mount["name"]
-            folder.mkdir()
-            if secret := volumes[mount["name"]].get("secret"):
-                for key, content in secrets[secret["secretName"]].items():
-                    (folder / key).write_text(content)
-        return folders
+        super().__init__(directory, command=command, env=environment, port=port)
 
 
 class ScriptedContainer(Probed, ScriptedServer):
@@ -116,6 +122,8 @@ class ScriptedContainer(Probed, ScriptedServer):
         self.template = template
         command, environment = resolve(template, lambda name, key: key)
         sglangs = ("--model-path=", "--served-model-name=", "--tp-size=", "--disaggregation-")
+        sglangs += ("--enable-trace",)
         command = [word for word in command if not word.startswith(sglangs)]
-        options |= {"env": with_path({**environment, "HOME": str(directory)}), "command": command}
+        environment |= dict.fromkeys(("HOME", "SMG_SERVICER_CACHE_DIR"), str(directory))
+        options |= {"env": with_path(environment), "command": command}
         super().__init__(directory, *flags, port=port_named(template, "grpc"), **options)

@@ -47,6 +47,8 @@ class Prometheus:
             for panel in dashboard_of(objects)["panels"]
             for target in panel.get("targets", [])
             if ("smg_servicer_relay_" in target["expr"]) == of_the_relay
+            # A server has it only as it exits.
+            and "failure_info" not in target["expr"]
         ]
         assert targets
         for target in targets:
@@ -55,7 +57,7 @@ class Prometheus:
             labels = re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])
             assert set(labels) <= set(found[0]["metric"])
             # One misspelt side of an `or` would leave the whole with data.
-            for selector in re.findall(r"\w+\{[^}]*\}", query):
+            for selector in re.findall(r"[\w:]+\{[^}]*\}", query):
                 assert self.results(selector), selector
 
     def firing(self):
@@ -70,11 +72,11 @@ def write_rules(directory, objects):
 
 
 @contextlib.contextmanager
-def running_prometheus(directory, objects, *, of_the_relay=False):
+def running_prometheus(directory, objects, *, of_the_relay=False, scrapes=None):
     config = directory / "prometheus.yaml"
     rules = str(write_rules(directory, objects))
-    scrape = _scrape(objects, of_the_relay)
-    config.write_text(json.dumps({"rule_files": [rules], "scrape_configs": [scrape]}))
+    scrapes = scrapes or [_scrape_of_one_pod(objects, of_the_relay)]
+    config.write_text(json.dumps({"rule_files": [rules], "scrape_configs": scrapes}))
     prometheus = Prometheus(f"127.0.0.1:{free_ports(1)}")
     flags = (f"--config.file={config}", f"--storage.tsdb.path={directory}/data")
     command = (program("prometheus"), *flags, f"--web.listen-address={prometheus.address}")
@@ -89,19 +91,25 @@ def running_prometheus(directory, objects, *, of_the_relay=False):
         yield prometheus
 
 
-def _scrape(objects, of_the_relay):
-    """As the Prometheus Operator would write it, with a fixed target in place of discovery."""
+def _scrape_of_one_pod(objects, of_the_relay):
     monitor, [template] = one(objects, "PodMonitor")["spec"], pod_templates(objects)
     if of_the_relay:
         monitor, template = one(objects, "PodMonitor", ROUTER)["spec"], relay_template(objects)
     assert selects(monitor["selector"]["matchLabels"], template)
     endpoint = monitor["podMetricsEndpoints"][-1]
-    target = f"127.0.0.1:{port_named(template, endpoint['port'])}"
+    return scrape_of(endpoint, {POD: f"127.0.0.1:{port_named(template, endpoint['port'])}"})
+
+
+def scrape_of(endpoint, addresses):
+    """As the Prometheus Operator would write it, with addresses by pod in place of discovery."""
     return {
-        "job_name": "replaced-by-the-relabeling",
+        "job_name": f"replaced-by-the-relabeling-{min(addresses)}",
         "scrape_interval": endpoint["interval"],
         "metrics_path": endpoint["path"],
-        "static_configs": [{"targets": [target], "labels": {"pod": POD, "namespace": NAMESPACE}}],
+        "static_configs": [
+            {"targets": [address], "labels": {"pod": pod, "namespace": NAMESPACE}}
+            for pod, address in addresses.items()
+        ],
         "relabel_configs": [
             {key.replace("targetLabel", "target_label"): value for key, value in rule.items()}
             for rule in endpoint["relabelings"]

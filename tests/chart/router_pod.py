@@ -19,7 +19,13 @@ KEY, ADMIN_KEY = "router-api-key", "router-admin-api-key"
 def loopback_router(**values):
     first = free_ports()
     ports = {"http": first, "metrics": first + 1, "health": first + 2}
-    return {"enabled": True, "ports": ports, "adminApiKey": {"name": "keys"}, **values}
+    return {
+        "enabled": True,
+        "replicas": 1,
+        "ports": ports,
+        "adminApiKey": {"name": "keys"},
+        **values,
+    }
 
 
 class RouterPod:

@@ -35,6 +35,11 @@ PLACEMENT = {
 }
 EVERY_KNOB = {
     "servedModelName": "name",
+    "revision": "v1",
+    "adapters": [{"name": "a", "path": "org/a"}],
+    "hub": {"endpoint": "https://hub.invalid", "caCert": {"name": "hub"}},
+    "logFormat": "json",
+    "tracing": {"enabled": True, "endpoint": "collector:4317"},
     "image": {"repository": "team/servicer", "tag": "7"},
     "imagePullSecrets": [{"name": "pull"}],
     "gpu": {"count": 4, "resource": "amd.com/gpu"},
@@ -63,7 +68,7 @@ EVERY_KNOB = {
     "initContainers": [{"name": "fetch", **HELPER}],
     "sidecars": [{"name": "logs", **HELPER}],
     "resourceClaims": [{"name": "nic", "resourceClaimTemplateName": "nic"}],
-    "cache": {"claim": {"size": "1Ti", "storageClassName": "fast"}},
+    "cache": {"claim": {"size": "1Ti", "storageClassName": "fast", "accessMode": "ReadWriteMany"}},
     "autoscaling": {"enabled": True},
     "router": {
         **PLACEMENT,
@@ -83,6 +88,7 @@ def assert_accepted(cluster, objects):
     for router in every(objects, "Deployment", ROUTER):
         template = router["spec"]["template"]
         templates.append({**template, "spec": {**template["spec"], "serviceAccountName": ""}})
+    templates += [job["spec"]["template"] for job in every(objects, "Job")]
     pods = [as_pod(template, f"pod-{n}") for n, template in enumerate(templates)]
     result = cluster.dry_run([*objects, *pods])
     assert result.returncode == 0, result.stderr
@@ -93,7 +99,8 @@ def test_the_default_is_accepted(cluster):
     assert_accepted(cluster, render())
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+# test_rdma.py has the one that is not restricted.
+@pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"rdma"}))
 def test_an_example_is_accepted(cluster, name):
     assert_accepted(cluster, render(name, **example(name)))
     result = helm("lint", "--strict", CHART, values=example(name))
@@ -170,7 +177,8 @@ def test_one_value_installs_and_the_notes_say_that_the_image_must_be_built(clust
         ({"nodes": 2, "hostNetwork": True}, "cannot close them\nunder hostNetwork"),
         ({"nodes": 2, "networkPolicy": {"protectGroup": False}}, "can run code"),
         ({"openAdmin": True}, "any pod in the cluster can pause"),
-        ({"replicas": 2, "cache": {"claim": {"size": "1Gi"}}}, "second machine cannot mount"),
+        ({"router": {"enabled": True, "replicas": 1}}, "the API is down"),
+        ({"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}, "IPC_LOCK does nothing"),
         ({"autoscaling": {"enabled": True}}, "Nothing scales"),
         ({"router": {"enabled": True}, "secrets": {"adminApiKey": {"name": "k"}}}, "/flush_cache"),
     ],

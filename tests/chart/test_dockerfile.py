@@ -17,6 +17,7 @@ from tests.chart.helm import pod_templates, render
 from tests.chart.tools import attempt, program, run
 from tests.scripted.server import ScriptedServer
 from tests.support.calls import completes
+from tests.support.namespaces import AS_PID_1, needs_unshare
 from tests.support.relay import Relay
 from tests.support.server import ROOT
 from tests.support.waiting import wait_until
@@ -136,6 +137,7 @@ def test_our_package_replaces_its_namesake_whole(image):
     installed = modules(image.packages / "smg_grpc_servicer")
     assert installed == modules(image.root / "src" / "smg_grpc_servicer")
     assert Path("sglang/server.py") in installed
+    assert (image.packages / "opentelemetry" / "sdk").is_dir()
     assert "No broken requirements" in run("python3", "-m", "pip", "check", env=image.env)
 
 
@@ -156,23 +158,25 @@ def test_any_user_may_add_links_among_flashinfers_kernels_and_nowhere_else(image
     assert writable == {"cubins", "kernels"}
 
 
+@needs_unshare
 def test_the_entrypoint_serves_passes_the_healthcheck_and_ends_on_sigterm(image, tmp_path):
     # The scripted scheduler is importable from here, and the checkout's package is not.
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     env = {**image.env, "PYTHONPATH": str(tmp_path)}
-    options = {"command": json.loads(last("ENTRYPOINT")), "env": env, "cwd": tmp_path}
+    options = {"command": [*AS_PID_1, *json.loads(last("ENTRYPOINT"))], "env": env, "cwd": tmp_path}
     healthcheck = json.loads(last("HEALTHCHECK").partition(" CMD ")[2])
     with ScriptedServer(tmp_path, "--host=127.0.0.1", markers=["loading"], **options) as server:
-        environment = {**image.env, "SMG_SERVICER_HEALTH_PORT": str(server.port + 2)}
         wait_until(lambda: server.check("liveness"), 60)
+        # Inside the container, with nothing to tell it of the --port.
+        healthcheck[:0] = ["nsenter", f"--target={server.supervisor().pid}", "--pid", "--mount"]
         assert server.supervisor().cmdline()[0].startswith(str(image.root))
-        loading = attempt(*healthcheck, env=environment)
+        loading = attempt(*healthcheck, env=image.env)
         assert (loading.returncode, loading.stdout) == (1, "NOT_SERVING\n")
         server.finish_loading()
         server.wait_ready()
-        assert run(*healthcheck, env=environment) == "SERVING\n"
+        assert run(*healthcheck, env=image.env) == "SERVING\n"
         assert len(server.generate(tokens=4).output_ids) == 4
-        server.process.send_signal(signal.SIGTERM)
+        server.supervisor().send_signal(signal.SIGTERM)
         assert server.wait_exit() == 0
 
 

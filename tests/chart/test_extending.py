@@ -20,7 +20,7 @@ from tests.chart.helm import (
 EVERYTHING = {
     **example("autoscaling"),
     **example("production"),
-    "cache": {"claim": {"size": "1Gi"}},
+    "cache": {"claim": {"size": "1Gi", "accessMode": "ReadWriteMany"}},
 }
 
 

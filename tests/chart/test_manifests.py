@@ -109,12 +109,14 @@ def test_the_model_label_changes_with_the_tokenizer_and_with_nothing_else():
         {"extraArgs": ["--revision", "a"]},
         {"extraArgs": ["--revision=b"]},
         {"extraArgs": ["--tokenizer-path", "org/tokenizer"]},
+        {"revision": "c"},
         {"modelId": "7"},
     ]
     labels = {model_label(**values) for values in ({}, *others)}
     assert len(labels) == len(others) + 1
     pair = {"disaggregationMode": "decode", "pairedWith": "y"}
     tuned = {"nodes": 2, "servedModelName": "a", "extraArgs": ["--dp-size", 2], **pair}
+    assert model_label(revision="a") == model_label(**others[1])
     assert model_label(**tuned) == model_label()
     assert model_label(model="other/name", modelId="7") == "7"
 
@@ -209,9 +211,20 @@ def test_sglang_understands_the_flags_of_every_example():
         name: settings_of(pod_templates(render(**example(name)))[-1]).engine_argv
         for name in EXAMPLES
     }
+    adapters = [{"name": "a", "path": "org/a"}, {"name": "b", "path": "/adapters/b"}]
+    tracing = {"enabled": True, "endpoint": "collector:4317"}
+    [template] = pod_templates(render(revision="v1", adapters=adapters, tracing=tracing))
+    argvs["extras"] = settings_of(template).engine_argv
     output = run(sys.executable, "-c", PARSE_WITH_SGLANG, input=json.dumps(argvs))
     parsed = json.loads(output.splitlines()[-1])
     assert [parsed[name]["tp_size"] for name in ("cpu", "production", "multi-node")] == [1, 2, 16]
+    assert {
+        "revision": "v1",
+        "enable_lora": True,
+        "lora_paths": ["a=org/a", "b=/adapters/b"],
+        "enable_trace": True,
+        "otlp_traces_endpoint": "collector:4317",
+    }.items() <= parsed["extras"].items()
     assert parsed["multi-node"]["nnodes"] == 2
     assert parsed["multi-node"]["dist_init_addr"] == "127.0.0.1:20000"
     assert parsed["decode"]["disaggregation_mode"] == "decode"

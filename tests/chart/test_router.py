@@ -33,6 +33,7 @@ from tests.scripted.scheduler import expected_tokens
 from tests.scripted.server import ScriptedServer
 from tests.support.models import copy_tokenizer, decode, distilgpt2, encode
 from tests.support.server import free_ports
+from tests.support.traces import SpanCollector, attributes_of
 from tests.support.waiting import holds_until, wait_until
 
 # Token 0. A scripted scheduler counts up from it, and the first 94 tokens are plain characters.
@@ -264,3 +265,27 @@ def test_a_router_of_your_own_follows_the_leader_with_the_flags_from_the_notes(c
             assert wait_until(workers, 60) == [f"grpc://{server.address}"]
             cluster.report("leader", "127.0.0.1", ready=False)
             wait_until(lambda: workers() == [], 60, "the router to drop the pod")
+
+
+def test_tracing_and_json_logs_reach_the_router_and_one_trace_has_both(cluster, tmp_path):
+    with SpanCollector() as collector:
+        values = {**loopback_values(), "router": loopback_router(), "logFormat": "json"}
+        values["tracing"] = {"enabled": True, "endpoint": collector.address}
+        cluster.install("traced", **values)
+        objects = render("traced", **values)
+        with (
+            ScriptedContainer(tmp_path, *pod_templates(objects)) as server,
+            RouterPod(tmp_path, cluster, router_template(objects)) as router,
+        ):
+            copy_tokenizer(distilgpt2(), server.model)
+            cluster.add_pod(server.wait_ready().template, "traced-0", ADDRESS)
+            router.wait_for("readiness")
+            answer = router.ask("/v1/completions", COMPLETION)
+
+            def own_spans():
+                return [each for each in collector.spans if each.name == "text_completion scripted"]
+
+            [own] = wait_until(own_spans)
+            wait_until(lambda: own.parent_span_id in {each.span_id for each in collector.spans})
+    assert attributes_of(own)["gen_ai.response.id"] == answer["id"]
+    assert json.loads(router.log_path.read_text().splitlines()[-1])["level"]

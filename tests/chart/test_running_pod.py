@@ -3,6 +3,7 @@
 A start takes a minute, so these tests share one, and follow it from loading to exit in order.
 """
 
+import json
 import re
 import signal
 import time
@@ -29,10 +30,16 @@ DRAIN_DELAY = 4
 @pytest.fixture(scope="module")
 def objects():
     watched = {part: {"enabled": True} for part in ("podMonitor", "alerts", "dashboard")}
-    watched["alerts"] |= {"stalledSeconds": 1, "stalls": 1, "engineRestarts": 1}
+    watched["alerts"] |= {
+        "stalledSeconds": 1,
+        "stalls": 1,
+        "engineRestarts": 1,
+        "outageSeconds": 600,
+    }
     return render(
         **{**example("mutual-tls"), **loopback_values(), "model": tiny_gpt2()},
         health={"stallTimeoutSeconds": 4, "hangTimeoutSeconds": 14},
+        logFormat="json",
         kvEvents={"enabled": True, "port": free_ports(1)},
         drain={"delaySeconds": DRAIN_DELAY},
         monitoring={**watched, "intervalSeconds": 1, "sglangMetrics": True},
@@ -106,7 +113,7 @@ def test_it_serves_those_who_have_the_secrets(generate):
 
 def test_every_series_that_an_alert_names_is_scraped_and_none_fires(objects, pod, prometheus):
     for name, rule in alert_rules(objects).items():
-        selectors = re.findall(r"\w+\{[^}]*\}", rule["expr"])
+        selectors = re.findall(r"[\w:]+\{[^}]*\}", rule["expr"])
         assert selectors, name
         for selector in selectors:
             wait_until(lambda selector=selector: prometheus.query(selector), what=selector)
@@ -178,3 +185,9 @@ def test_sigterm_fails_only_readiness_and_lets_requests_finish(pod, generate):
         assert failure(generate, 2) == ("UNAVAILABLE", "the server is draining")
     assert len(completes(stream)[0].output_ids) == 900
     assert pod.wait_exit(pod.template["spec"]["terminationGracePeriodSeconds"]) == 0
+
+
+def test_every_line_of_its_life_was_json(starting):
+    lines = [json.loads(line) for line in starting.log.splitlines()]
+    processes = {line["process"] for line in lines}
+    assert {"supervisor", "manager", "scheduler dp0 tp0 pp0"} <= processes

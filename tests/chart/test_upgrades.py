@@ -112,7 +112,7 @@ def test_the_released_chart_upgrades_and_its_router_never_meets_a_new_model(
         changed = {**values, "model": "org/second"}
         return helm("upgrade", "old", CHART, values=changed, kubeconfig=cluster.kubeconfig)
 
-    values = {"servedModelName": "chat", "replicas": 2, "router": {"enabled": True}}
+    values = {"servedModelName": "chat", "replicas": 2, "router": {"enabled": True, "replicas": 1}}
     cluster.install("old", chart=released_chart, **values)
     old_routers = wait_for_pods(cluster, "old", ROUTER, 1)
     old_servers = wait_for_pods(cluster, "old", SERVERS, 2)
@@ -150,3 +150,30 @@ def test_a_released_pair_upgrades_and_its_router_guards_a_side_with_no_pods(
     assert "the router smg-right-router-" in result.stderr
     for release, values in releases.items():
         cluster.install(release, "upgrade", servedModelName="chat", **values)
+
+
+def keda_would_admit(scaled_object, autoscalers):
+    """The rule of its webhook, `verifyHpas`."""
+    spec, notes = scaled_object["spec"], scaled_object["metadata"].get("annotations", {})
+    takes = notes.get("scaledobject.keda.sh/transfer-hpa-ownership") == "true"
+    named = spec["advanced"]["horizontalPodAutoscalerConfig"].get("name")
+    return all(
+        hpa["metadata"].get("annotations", {}).get("validations.keda.sh/hpa-ownership") == "false"
+        or (takes and named == name_of(hpa))
+        for hpa in autoscalers
+        if hpa["spec"]["scaleTargetRef"] == spec["scaleTargetRef"]
+    )
+
+
+@pytest.mark.parametrize("release", ["current", "released"])
+def test_an_upgrade_from_hpa_to_keda_passes_kedas_check(cluster, released_chart, release):
+    keda = example("autoscaling")["autoscaling"]
+    chart = released_chart if release == "released" else CHART
+    cluster.install(release, chart=chart, autoscaling=keda | {"kind": "hpa"})
+    # Helm deletes it only after the new objects have been admitted.
+    hpa = cluster.get("hpa", f"smg-{release}")
+    cluster.install(release, "upgrade", autoscaling=keda)
+    scaled_object = cluster.get("scaledobject", f"smg-{release}")
+    assert hpa["spec"]["scaleTargetRef"] == scaled_object["spec"]["scaleTargetRef"]
+    assert keda_would_admit(scaled_object, [hpa])
+    assert cluster.attempt("get", "hpa", f"smg-{release}").returncode == 1

@@ -52,6 +52,23 @@ REFUSALS = [
     ({"podLabels": {"smg-grpc-servicer/model": "a"}}, "cannot set smg-grpc-servicer/model"),
     ({"modelId": "org/name"}, "/modelId"),
     ({"networkPolicy": {"directClients": True}}, "/networkPolicy/directClients"),
+    ({"model": "/models/a", "revision": "v1"}, "revision needs a model on the hub"),
+    ({"revision": 1234567}, "'/revision': got number, want string"),
+    ({"revision": "a", "extraArgs": ["--revision", "b"]}, "extraArgs has --revision, and"),
+    ({"adapters": [{"name": "a=b", "path": "c"}]}, "/adapters/0/name"),
+    ({"adapters": [{"name": "a", "path": each} for each in "bc"]}, "the name a twice"),
+    ({"hub": {"endpoint": "hub.invalid"}}, "/hub/endpoint"),
+    ({"hub": {"endpoint": "http://a"}, "extraEnv": [{"name": "HF_ENDPOINT"}]}, "extraEnv has HF_"),
+    ({"download": {"enabled": True}}, "download.enabled needs cache."),
+    (
+        {"model": "/m", "download": {"enabled": True}, "cache": {"existingClaim": "a"}},
+        "has nothing to fetch",
+    ),
+    ({"tracing": {"enabled": True}}, "tracing.endpoint is required"),
+    ({"tracing": {"endpoint": "http://collector:4317"}}, "/tracing/endpoint"),
+    ({"monitoring": {"objectives": {"availability": 99.9}}}, "/objectives/availability"),
+    ({"monitoring": {"objectives": {"firstTokenSeconds": 3}}}, "must be an edge of the histogram"),
+    ({"monitoring": {"latencyBuckets": [1, 2]}}, "one of 1, 2. monitoring.latencyBuckets"),
     ({"enabled": False}, "only a parent chart acts on"),
     ({"fullnameOverride": "7b"}, "/fullnameOverride"),
     ({"commonLabels": {"app.kubernetes.io/name": "llm"}}, "commonLabels cannot set"),
@@ -117,6 +134,6 @@ def test_the_schema_has_no_value_that_values_yaml_does_not_show():
     whole = json.loads((CHART / "values.schema.json").read_text())
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     optional = ("resources.limits", "resources.claims")
-    parts = ("", "router.", "router.relay.")
+    parts = ("", "download.", "router.", "router.relay.")
     expected = {"global", *(part + name for part in parts for name in optional)}
     assert set(missing(whole, values, "")) == expected

@@ -158,7 +158,7 @@ def test_a_restart_shows_in_the_log_the_queues_and_the_span(start, collector):
     assert (span.name, span.parent_span_id.hex()) == ("text_completion scripted", CALLERS_SPAN_ID)
     assert [event.name for event in span.events] == ["hold", "continue"]
     assert {
-        "gen_ai.response.id": "cmpl-7",
+        "smg.router_id": "cmpl-7",
         "gen_ai.request.model": "scripted",
         "gen_ai.usage.input_tokens": 3,
         "gen_ai.usage.output_tokens": 60,

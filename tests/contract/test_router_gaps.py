@@ -27,16 +27,16 @@ def fleet(tmp_path_factory):
 
 def test_a_stop_string_of_several_tokens_runs_on_and_is_billed(fleet):
     _, router = fleet
-    answer = router.post("/v1/completions", **COMPLETION, stop="123")
-    assert answer["choices"][0]["text"].endswith("/0")
+    answer = router.post("/v1/completions", **COMPLETION, stop="/0123")
+    assert answer["choices"][0]["text"].endswith(",-.")
     assert answer["usage"]["completion_tokens"] == 90
 
 
 def test_a_client_that_hangs_up_at_the_stop_ends_the_work(fleet):
     server, router = fleet
-    body = {**COMPLETION, "max_tokens": 900, "stream": True, "stop": "123"}
+    body = {**COMPLETION, "max_tokens": 900, "stream": True}
     with router.open("/v1/completions", body) as stream:
-        next(line for line in stream if b'"finish_reason":"stop"' in line)
+        next(line for line in stream if b'"text":"3"' in line)
     wait_until(lambda: server.client_requests("abort"), 3)
 
 
@@ -48,7 +48,9 @@ def test_an_adapter_is_dropped_without_an_error(fleet):
 
 def test_the_old_weight_version_is_stamped_until_the_workers_label_is_changed(fleet):
     def stamp():
-        [answer] = router.post("/generate", text="!", sampling_params={"max_new_tokens": 1})
+        [answer] = router.post(
+            "/generate", model="scripted", text="!", sampling_params={"max_new_tokens": 1}
+        )
         return answer["meta_info"]["weight_version"]
 
     server, router = fleet

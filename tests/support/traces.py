@@ -46,6 +46,6 @@ class SpanCollector(trace_service_pb2_grpc.TraceServiceServicer):
 
         def found():
             spans = list(self.spans)
-            return [s for s in spans if attributes_of(s).get("smg.request_id") == request_id]
+            return [s for s in spans if attributes_of(s).get("gen_ai.response.id") == request_id]
 
         return wait_until(found, 30, f"the span of {request_id}")[-1]

@@ -8,3 +8,4 @@ resources:
   requests: {cpu: 2, memory: 6Gi}
 router:
   enabled: true
+  replicas: 1

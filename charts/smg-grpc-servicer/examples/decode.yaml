@@ -1,5 +1,5 @@
 # Install this as the release "decode", and prefill.yaml as "prefill", in one namespace.
-# Add your fabric's RDMA resource, and --disaggregation-ib-device if SGLang cannot find it.
+# Add rdma.yaml, and --disaggregation-ib-device if SGLang cannot find it.
 model: Qwen/Qwen3-8B
 disaggregationMode: decode
 pairedWith: prefill

@@ -1,5 +1,5 @@
 # Install this as the release "prefill", and decode.yaml as "decode", in one namespace.
-# Add your fabric's RDMA resource, and --disaggregation-ib-device if SGLang cannot find it.
+# Add rdma.yaml, and --disaggregation-ib-device if SGLang cannot find it.
 model: Qwen/Qwen3-8B
 disaggregationMode: prefill
 pairedWith: decode

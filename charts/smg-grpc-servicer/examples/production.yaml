@@ -7,12 +7,16 @@ gpu:
 extraArgs: [--context-length, 32768]
 kvEvents:
   enabled: true
-# The limit also covers /dev/shm, and about 2 GiB of standby processes.
+# The limit also covers /dev/shm and the standby processes.
 resources:
   requests: {cpu: 8, memory: 96Gi}
   limits: {memory: 96Gi}
 cache:
   existingClaim: model-cache
+# Pass --timeout to helm, long enough for the download.
+download:
+  enabled: true
+logFormat: json
 minReadySeconds: 30
 # No adminApiKey: the router cannot send one, so its /flush_cache would fail. The price is that
 # admin commands work only through `kubectl exec`.
@@ -26,16 +30,9 @@ topologySpreadConstraints:
       matchLabels: {app.kubernetes.io/name: smg-grpc-servicer}
 router:
   enabled: true
-  replicas: 2
   apiKey: {name: router-keys}
   # For /workers and /flush_cache, the Secret would need a second key:
   # adminApiKey: {name: router-keys}
-  topologySpreadConstraints:
-    - maxSkew: 1
-      topologyKey: kubernetes.io/hostname
-      whenUnsatisfiable: ScheduleAnyway
-      labelSelector:
-        matchLabels: {app.kubernetes.io/name: smg-router}
 # Only the routers reach the servers, and only this namespace reaches the routers.
 networkPolicy:
   enabled: true

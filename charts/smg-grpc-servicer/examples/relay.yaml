@@ -3,7 +3,6 @@ model: Qwen/Qwen3-8B
 replicas: 3
 router:
   enabled: true
-  replicas: 2
   relay:
     enabled: true
 # A stream that a drain cuts off moves to another replica, so a rollout need not wait for it.

@@ -1,4 +1,4 @@
-{{/* The alerts by name. Each has a section of that name in docs/runbook.md. */}}
+{{/* The alerts on causes, by name. Each has a section of that name in docs/runbook.md. */}}
 {{- define "smg.alerts" -}}
 {{- $limits := .Values.monitoring.alerts -}}
 {{- $job := printf "job=%q" (include "smg.job" .) -}}
@@ -100,14 +100,25 @@ SmgServicerServerRestarts:
     count without (model, version) (count_over_time(smg_servicer_info{ {{- $job }}}[15m]))
     ) > 1
 
-# The codes that the router retries and counts against a server. Bad requests are not among them.
+# A recreated group has new pods under the old names. Two rollouts also make three starts, but the
+# pod has then served since the first.
+SmgServicerStartsFailing:
+  severity: critical
+  summary: Pod {{ $pod }} has started {{ $count }} times without coming to serve.
+  expr: >-
+    count by (job, pod) (count by (job, pod, instance_id) (
+    count_over_time(smg_servicer_info{ {{- $job }}}[{{ mul .Values.health.startupTimeoutSeconds 3 }}s])
+    )) >= 3
+    unless on (pod) max_over_time(smg_servicer_health_serving{ {{- $job }}, service="startup"}[{{ int .Values.health.startupTimeoutSeconds }}s]) == 1
+    and on (pod) count_over_time(smg_servicer_info{ {{- $job }}}[10m])
+
+# With tries that the router made good elsewhere: this one is about a pod, and not about clients.
 SmgServicerErrorRate:
   severity: critical
   summary: Pod {{ $pod }} fails {{ $share }} of its requests.
   expr: >-
-    sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Resume|Embed",
-    code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"}[5m]))
-    / sum without (method, code) (rate(smg_servicer_rpcs_total{ {{- $job }}, method=~"Generate|Resume|Embed"}[5m]))
+    sum without (outcome) (rate(smg_servicer_requests_total{ {{- $job }}, outcome=~"failed|refused|abandoned"}[5m]))
+    / sum without (outcome) (rate(smg_servicer_requests_total{ {{- $job }}}[5m]))
     > {{ $limits.errorRatio }}
   for: 5m
 

@@ -31,17 +31,8 @@ ports:
   failureThreshold: {{ divf $v.health.startupTimeoutSeconds $timing.periodSeconds | ceil | int }}
   {{- end }}
 {{- end }}
-{{- $resources := deepCopy $v.resources }}
-{{- if and $v.gpu.count (not $v.gpu.claim) }}
-{{- $resources = merge $resources (dict "limits" (dict $v.gpu.resource $v.gpu.count)) }}
-{{- end }}
-{{- if not (hasKey $resources "claims") }}
-{{- range $v.resourceClaims }}
-{{- $_ := set $resources "claims" (append ($resources.claims | default list) (pick . "name")) }}
-{{- end }}
-{{- end }}
 resources:
-  {{- toYaml $resources | nindent 2 }}
+  {{- include "smg.resources" .root | nindent 2 }}
 securityContext:
   {{- toYaml $v.securityContext | nindent 2 }}
 {{- /* A server that fails says why in its last lines, which `kubectl describe` then shows. */}}
@@ -49,18 +40,18 @@ terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: shm, mountPath: /dev/shm}
   - {name: tmp, mountPath: /tmp}
-  - {name: cache, mountPath: /cache}
+  {{- include "smg.downloadMounts" .root | nindent 2 }}
   {{- if $v.tls.secretName }}
   - {name: tls, mountPath: /etc/smg-servicer/tls, readOnly: true}
-  {{- end }}
-  {{- with $v.extraVolumeMounts }}
-  {{- toYaml . | nindent 2 }}
   {{- end }}
 {{- end -}}
 
 {{- define "smg.args" -}}
 {{- $v := .root.Values -}}
 - {{ print "--model-path=" $v.model | quote }}
+{{- with $v.revision }}
+- {{ print "--revision=" . | quote }}
+{{- end }}
 {{- with $v.servedModelName }}
 - {{ print "--served-model-name=" . | quote }}
 {{- end }}
@@ -98,6 +89,23 @@ volumeMounts:
 {{- if $v.monitoring.sglangMetrics }}
 - --enable-metrics
 {{- end }}
+{{- with $v.monitoring.latencyBuckets }}
+- --latency-buckets={{ toJson . | trimAll "[]" }}
+{{- end }}
+{{- if eq $v.logFormat "json" }}
+- --log-format=json
+{{- end }}
+{{- if $v.tracing.enabled }}
+- --enable-trace
+- {{ print "--otlp-traces-endpoint=" $v.tracing.endpoint | quote }}
+{{- end }}
+{{- if $v.adapters }}
+- --lora-paths
+{{- range $v.adapters }}
+- {{ print .name "=" .path | quote }}
+{{- end }}
+- --enable-lora
+{{- end }}
 {{- /* Given an address that is no wildcard, the schedulers connect and the server binds. */}}
 {{- if $v.kvEvents.enabled }}
 {{- $config := dict "publisher" "zmq" "endpoint" (printf "tcp://127.0.0.1:%d" (int $v.kvEvents.port)) }}
@@ -117,7 +125,16 @@ volumeMounts:
 {{- $v := .root.Values -}}
 {{- /* Not a flag, so that `smg-servicer status` in the container finds the port too. */ -}}
 - {name: SMG_SERVICER_HEALTH_PORT, value: "{{ $v.ports.health }}"}
-- {name: HOME, value: /cache}
+{{ include "smg.downloadEnv" .root }}
+{{- if $v.tracing.enabled }}
+- {name: SGLANG_TRACE_LEVEL, value: "{{ int $v.tracing.level }}"}
+{{- end }}
+{{- /* An NVIDIA image asks for all of a node's GPUs. This would also hide one that was granted. */}}
+{{- if not (or $v.gpu.count (contains "nvidia.com/" (toJson $v.resources)) $v.resourceClaims) }}
+{{- if not (contains `"NVIDIA_VISIBLE_DEVICES"` (toJson $v.extraEnv)) }}
+- {name: NVIDIA_VISIBLE_DEVICES, value: void}
+{{- end }}
+{{- end }}
 - name: SMG_SERVICER_NODE_NAME
   valueFrom:
     fieldRef:

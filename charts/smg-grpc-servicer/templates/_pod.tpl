@@ -8,16 +8,20 @@
 {{ add (include "smg.graceSeconds" .) 600 .Values.health.startupTimeoutSeconds .Values.minReadySeconds }}
 {{- end -}}
 
+{{- define "smg.tolerations" -}}
+{{- $tolerations := .Values.tolerations -}}
+{{- if .Values.gpu.count -}}
+{{- $tolerations = append $tolerations (dict "key" .Values.gpu.resource "operator" "Exists" "effect" "NoSchedule") -}}
+{{- end -}}
+{{ toJson $tolerations }}
+{{- end -}}
+
 {{/* A pod template. Takes the root, and `follower`. */}}
 {{- define "smg.pod" -}}
 {{- $v := .root.Values -}}
 {{- $annotations := deepCopy $v.podAnnotations -}}
 {{- if and (eq $v.disaggregationMode "prefill") (not .follower) -}}
 {{- $_ := set $annotations "sglang.ai/bootstrap-port" (toString $v.ports.bootstrap) -}}
-{{- end -}}
-{{- $tolerations := $v.tolerations -}}
-{{- if $v.gpu.count -}}
-{{- $tolerations = append $tolerations (dict "key" $v.gpu.resource "operator" "Exists" "effect" "NoSchedule") -}}
 {{- end -}}
 metadata:
   {{- /* No version labels: a new chart version alone must not reload every model. */}}
@@ -43,7 +47,7 @@ spec:
   hostNetwork: true
   dnsPolicy: ClusterFirstWithHostNet
   {{- end }}
-  {{- with $tolerations }}
+  {{- with include "smg.tolerations" .root | fromJsonArray }}
   tolerations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -59,25 +63,12 @@ spec:
     {{- end }}
   volumes:
     - name: shm
-      emptyDir: {medium: Memory, sizeLimit: {{ $v.shm.size }}}
+      emptyDir: {medium: Memory, sizeLimit: {{ include "smg.shmSize" .root }}}
     - name: tmp
       emptyDir: {}
-    - name: cache
-      {{- if $v.cache.existingClaim }}
-      persistentVolumeClaim: {claimName: {{ quote $v.cache.existingClaim }}}
-      {{- else if $v.cache.claim.size }}
-      persistentVolumeClaim: {claimName: {{ include "smg.name" .root }}-cache}
-      {{- else if $v.cache.hostPath }}
-      {{- /* A folder that the kubelet made would belong to root. */}}
-      hostPath: {path: {{ quote $v.cache.hostPath }}, type: Directory}
-      {{- else }}
-      emptyDir: {}
-      {{- end }}
+    {{- include "smg.downloadVolumes" .root | nindent 4 }}
     {{- with $v.tls.secretName }}
     - name: tls
       secret: {secretName: {{ quote . }}}
-    {{- end }}
-    {{- with $v.extraVolumes }}
-    {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end -}}

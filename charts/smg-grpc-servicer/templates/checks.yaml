@@ -56,8 +56,26 @@
 {{- fail "pairedWith or networkPolicy.peers must select the other side of the prefill/decode pair, or no KV cache can be transferred" -}}
 {{- end -}}
 
-{{- if gt (list $v.cache.existingClaim $v.cache.claim.size $v.cache.hostPath | compact | len) 1 -}}
-{{- fail "set only one of cache.existingClaim, cache.claim.size and cache.hostPath" -}}
+{{- if and $v.revision (hasPrefix "/" $v.model) -}}
+{{- fail "revision needs a model on the hub, and this one is a folder" -}}
+{{- end -}}
+
+{{- $adapters := list -}}
+{{- range $v.adapters -}}
+{{- if has .name $adapters -}}
+{{- fail (printf "adapters has the name %s twice" .name) -}}
+{{- end -}}
+{{- $adapters = append $adapters .name -}}
+{{- end -}}
+
+{{- if and $v.tracing.enabled (not $v.tracing.endpoint) -}}
+{{- fail "tracing.endpoint is required: the HOST:PORT of an OTLP collector's gRPC receiver" -}}
+{{- end -}}
+
+{{- $edges := $v.monitoring.latencyBuckets | default (list 0.001 0.0025 0.005 0.01 0.02 0.04 0.08 0.15 0.25 0.3 0.5 0.6 1 2 2.5 5 10 20 30 40 60 80 160 320) -}}
+{{- $edges = toJson $edges | trimAll "[]" | splitList "," -}}
+{{- if not (has (toJson $v.monitoring.objectives.firstTokenSeconds) $edges) -}}
+{{- fail (printf "monitoring.objectives.firstTokenSeconds must be an edge of the histogram: one of %s. monitoring.latencyBuckets sets them" (join ", " $edges)) -}}
 {{- end -}}
 
 {{- $containers := list "servicer" -}}
@@ -129,7 +147,8 @@
   "--engine-restarts" "recovery.engineRestarts" "--resume-timeout" "recovery.resumeTimeoutSeconds"
   "--restart-timeout" "recovery.restartTimeoutSeconds" "--standby" "recovery.standby"
   "--queue-while-recovering" "recovery.queueWhileRecovering"
-  "--release-on-stall" "recovery.releaseOnStall" "--open-admin" "openAdmin" -}}
+  "--release-on-stall" "recovery.releaseOnStall" "--open-admin" "openAdmin"
+  "--latency-buckets" "monitoring.latencyBuckets" -}}
 {{- include "smg.checkFlags" (dict "value" "extraArgs" "args" $v.extraArgs "owned" (merge $owned $settings)) -}}
 {{- range $flag, $value := $settings -}}
 {{- $variable := trimPrefix "--" $flag | replace "-" "_" | upper | print "SMG_SERVICER_" -}}
@@ -139,11 +158,22 @@
 {{- end -}}
 {{- end -}}
 {{- end -}}
-{{- range $v.extraArgs -}}
-{{- if and $v.recovery.weightCache (hasPrefix "--weight-cache-mode" (toString .)) -}}
-{{- fail "extraArgs has --weight-cache-mode, and recovery.weightCache sets it too: keep one" -}}
+
+{{- /* Either way works alone. */ -}}
+{{- $given := include "smg.flagValues" (toStrings $v.extraArgs) | fromJson -}}
+{{- range $v.extraEnv -}}
+{{- $_ := set $given .name "" -}}
 {{- end -}}
-{{- if and $v.kvEvents.enabled (hasPrefix "--kv-events-config" (toString .)) -}}
-{{- fail "extraArgs has --kv-events-config, and kvEvents.enabled sets it too: keep one" -}}
+{{- range list
+  (list "--weight-cache-mode" "recovery.weightCache" $v.recovery.weightCache)
+  (list "--kv-events-config" "kvEvents.enabled" $v.kvEvents.enabled)
+  (list "--revision" "revision" $v.revision)
+  (list "--lora-paths" "adapters" $v.adapters)
+  (list "--otlp-traces-endpoint" "tracing.enabled" $v.tracing.enabled)
+  (list "SGLANG_TRACE_LEVEL" "tracing.enabled" $v.tracing.enabled)
+  (list "HF_ENDPOINT" "hub.endpoint" $v.hub.endpoint)
+  (list "SSL_CERT_FILE" "hub.caCert" $v.hub.caCert.name) -}}
+{{- if and (last .) (hasKey $given (first .)) -}}
+{{- fail (printf "%s has %s, and %s sets it too: keep one" (ternary "extraArgs" "extraEnv" (hasPrefix "--" (first .))) (first .) (index . 1)) -}}
 {{- end -}}
 {{- end -}}

@@ -4,6 +4,9 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   {{- include "smg.metadata" (dict "root" .) | nindent 2 }}
+  annotations:
+    {{- /* On an upgrade to KEDA, Helm deletes this only after KEDA has judged the ScaledObject. */}}
+    validations.keda.sh/hpa-ownership: "false"
 spec:
   scaleTargetRef: {{ include "smg.workload" . }}
   minReplicas: {{ $scaling.minReplicas }}

@@ -92,8 +92,8 @@ class Tracer:
             "gen_ai.provider.name": "sglang",
             "gen_ai.request.model": self._model,
             "gen_ai.response.model": self._model,
-            "gen_ai.response.id": routers_id(request_id),
-            "smg.request_id": request_id,
+            "gen_ai.response.id": request_id,
+            "smg.router_id": routers_id(request_id),
             "rpc.method": method,
         }
         name, parent = f"{operation} {self._model}", _PROPAGATOR.extract(headers or {})

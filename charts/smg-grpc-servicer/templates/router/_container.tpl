@@ -109,6 +109,13 @@ volumeMounts:
 {{- /* A replica refuses requests while it recovers, and would then be shunned for a minute. */}}
 - --cb-timeout-duration-secs={{ min $v.health.stallTimeoutSeconds 60 }}
 - --shutdown-grace-period-secs={{ include "smg.routerDrainSeconds" . }}
+{{- if eq $v.logFormat "json" }}
+- --log-json
+{{- end }}
+{{- if $v.tracing.enabled }}
+- --enable-trace
+- {{ print "--otlp-traces-endpoint=" $v.tracing.endpoint | quote }}
+{{- end }}
 {{- include "smg.extraArgs" $v.router.extraArgs }}
 {{- end -}}
 

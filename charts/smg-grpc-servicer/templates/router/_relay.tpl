@@ -29,6 +29,7 @@ args:
   - --freeze-timeout={{ int $v.health.stallTimeoutSeconds }}
   {{- /* The router has drained by the time that this gets its signal. */}}
   - --drain-timeout=2
+  - --log-format={{ $v.logFormat }}
   {{- include "smg.extraArgs" $relay.extraArgs | nindent 2 }}
 env:
   - {name: HOME, value: /relay}

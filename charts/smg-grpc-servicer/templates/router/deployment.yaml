@@ -39,6 +39,15 @@ spec:
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      {{- if not $router.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "smg.routerSelector" . | nindent 14 }}
+      {{- end }}
       {{- if $router.relay.enabled }}
       automountServiceAccountToken: false
       initContainers:

@@ -19,11 +19,11 @@ deploy_needs = @command -v $(1) >/dev/null || \
 
 deploy-tools: $(KUBERNETES_STAMP) $(PROMETHEUS_STAMP) $(LINTER_STAMP)
 
-# Two at once, but for the real scheduler.
-REAL_POD := tests/chart/test_running_pod.py
+# Two at once, but for the real scheduler, and for the drill, whose Prometheus must not miss a beat.
+ALONE := tests/chart/test_running_pod.py tests/chart/test_drill.py
 test-deploy: install deploy-tools
-	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile --ignore $(REAL_POD) tests/chart' \
-		$(REAL_POD) -- $(ARGS)
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile $(ALONE:%=--ignore %) tests/chart' \
+		'$(ALONE)' -- $(ARGS)
 
 $(KUBERNETES_STAMP):
 	$(call deploy_needs,micromamba,helm and grpcurl and a kube-apiserver from conda-forge)

@@ -11,6 +11,8 @@ from collections import defaultdict
 FAILURES, REACHED_US = ("error", "cut", "gave up"), ("cut", "gave up")
 _CLIENTS = 30
 _BETWEEN_REQUESTS = 0.25
+# So that they do not move in step.
+_BETWEEN_CLIENTS = 0.02
 _COMPLETION = {"model": "scripted", "prompt": "!", "max_tokens": 90, "stream": True}
 # By what a client does on purpose, if anything.
 _KINDS = (
@@ -46,6 +48,7 @@ class Load:
         return [each for ending in endings for each in self.endings[ending]]
 
     def _ask_on(self, client):
+        self._is_over.wait(client * _BETWEEN_CLIENTS)
         for number in itertools.count():
             intent, changes = self._kinds[(client + number) % len(self._kinds)]
             request_id = f"drill-{id(self)}-{client}-{number}"

@@ -131,7 +131,8 @@ def test_a_schedulers_crash_costs_no_request(fleet):
 
 def test_a_killed_workers_cut_streams_count_and_the_routers_retries_do_not(fleet):
     retries = fleet.router.metric("smg_worker_retries_total")
-    with under_load(fleet) as load:
+    kinds = [("", {}), ("", {"stream": False, "max_tokens": 55}), ("", {"max_tokens": 40})]
+    with under_load(fleet, kinds=kinds) as load:
         os.kill(fleet.servers[0].pids("worker")[0], signal.SIGKILL)
         wait_until(lambda: fleet.router.metric("smg_worker_retries_total") > retries)
         fleet.servers[0].wait_ready(30)

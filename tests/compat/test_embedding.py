@@ -38,6 +38,9 @@ def test_minilm_gives_the_mean_that_it_declares(minilm):
     assert (response.embedding_dim, response.prompt_tokens) == (384, 3)
     wait_until(lambda: minilm.metric("health_signals_total", kind="request_backed") >= 2)
     assert minilm.check("readiness")
+    answered = minilm.metric("requests_total", outcome="ok")
+    assert minilm.metric("time_to_first_output_seconds_count") == answered > 0
+    assert minilm.metric("queue_time_seconds_count") == answered
 
 
 def test_inputs_as_long_as_the_model_declares(minilm):

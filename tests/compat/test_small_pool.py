@@ -50,6 +50,12 @@ def test_a_prompt_of_the_advertised_maximum_is_served(server):
     assert failure(server.stream, [8] * (longest + 1))[0] == "INVALID_ARGUMENT"
 
 
+def test_requests_that_outgrow_the_pool_together_count_their_retractions(servers):
+    streams = [servers[1].stream([token] * 10, 270, stream=False) for token in (5, 6)]
+    assert [completes(each)[0].completion_tokens for each in streams] == [270, 270]
+    wait_until(lambda: servers[1].metric("retractions_total") == 1)
+
+
 @pytest.mark.parametrize(("requests", "samples"), [(32, 128), (4096, 1)])
 def test_thousands_of_queued_samples_are_cancelled_at_once(servers, requests, samples):
     server = servers[1]

@@ -156,6 +156,8 @@ def test_sglangs_own_launcher_runs_us(launched, tmp_path, version):
     assert post(server, "/stop_profile") == 200
     assert list(tmp_path.glob("*.trace.json.gz"))
     check_a_pause(server, "retract", 2.5, tokens=100)
+    wait_until(lambda: server.metric("retractions_total") > 0)
+    assert server.metric("queue_time_seconds_sum") > 0
     new = retrained(lively_gpt2(), tmp_path / "new")
     check_an_update(server, new, greedy_reference(reference_model(new), PROMPT, 4), tokens=40)
     server.admin(calls.UpdateWeights(lively_gpt2()))

@@ -1,1 +1,1 @@
-"""`make bench` and `make soak`. docs/performance.md explains the method."""
+"""`make bench` and `make soak`. README.md explains how to run them."""

@@ -15,7 +15,8 @@ from smg_grpc_servicer.supervisor.processes import Process
 class Accounts:
     def __init__(self, settings: Settings) -> None:
         self.stats = RequestStats()
-        self.lines = RequestLines("supervisor", settings.request_lines_format)
+        self._logs_every_request = settings.log_requests
+        self._lines = RequestLines("supervisor", settings.request_lines_format)
         self._of_ended = Counter(dict.fromkeys(OUTCOMES, 0))
         self._reported: dict[Process, list[int]] = {}
         self._ledgers: dict[Process, int] = {}
@@ -32,12 +33,14 @@ class Accounts:
         return sum(count for outcome, count in self.outcomes.items() if outcome in HARMS)
 
     def open(self, worker: Process, ledger_path: str) -> None:
+        self._reported[worker] = [0] * len(OUTCOMES)
         # Without /proc, its reports are all that there is.
         with contextlib.suppress(OSError):
             self._ledgers[worker] = os.open(ledger_path, os.O_RDONLY)
 
     def on_report(self, worker: Process, counts: list[int]) -> None:
-        self._reported[worker] = counts
+        if worker in self._reported:
+            self._reported[worker] = counts
 
     def close(self, worker: Process) -> None:
         """Its open calls have ended with it."""
@@ -51,10 +54,13 @@ class Accounts:
             self._of_ended["failed"] += call.method != "Resume"
             self.stats.count_rpc(call.method, "UNAVAILABLE")
             ending = {"status": "UNAVAILABLE", "outcome": "failed", "error": worker.describe_end()}
-            ids = ids_of(call.request_id, call.traceparent)
-            self.lines.tell_of_harm(ids | {"method": call.method} | ending)
+            fields = ids_of(call.request_id, call.traceparent) | {"method": call.method} | ending
+            if self._logs_every_request:
+                self._lines.write("INFO", fields)
+            else:
+                self._lines.tell_of_harm(fields)
 
     def close_all(self) -> None:
-        for worker in list(self._ledgers):
+        for worker in list(self._reported):
             self.close(worker)
-        self.lines.close()
+        self._lines.close()

@@ -136,7 +136,10 @@ class Visit:
             return "ok"
         if has_left or any(finish.is_callers_wish for finish in aborts):
             return "abandoned" if self._was_owed(stream) else "cancelled"
-        return "aborted" if aborts and stream.error is None else self._outcome_of(error)
+        if aborts and stream.error is None:
+            return "aborted"
+        outcome = self._outcome_of(error)
+        return "failed" if outcome == "refused" and stream.has_sent else outcome
 
     def _outcome_of(self, error: BaseException | None) -> Outcome:
         if error is None:

@@ -1,4 +1,5 @@
 import argparse
+import functools
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from benchmarks.report import report
 
 def main():
     parts = {
-        part.__name__.rpartition(".")[2]: part
+        part.__name__.rpartition(".")[2]: part.measure
         for part in (embed, starts, trials, relay, throughput, tricks, scripted, real)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -18,7 +19,15 @@ def main():
     choice.add_argument(
         "--against", metavar="REVISION", help="compare only the working tree and this git revision"
     )
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=(),
+        metavar="PATCH[,PATCH...]",
+        help="in the part throughput, also measure a server with each value for --disable-patches",
+    )
     args = parser.parse_args()
+    parts["throughput"] = functools.partial(throughput.measure, disabled=args.without)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     commit = None
@@ -35,7 +44,7 @@ def main():
                 against.measure(Path(directory), args.rounds, record, commit)
             else:
                 for name in args.only or parts:
-                    parts[name].measure(Path(directory), args.rounds, record)
+                    parts[name](Path(directory), args.rounds, record)
     finally:
         # A part that fails must not take the earlier ones' figures with it.
         if commit:

@@ -1,12 +1,9 @@
 """The working tree beside a git revision: in turns, on one SGLang, with each ratio's noise."""
 
 import contextlib
-import importlib.util
-import math
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 from rich.console import Console
@@ -15,13 +12,12 @@ from rich.table import Table
 from benchmarks import contenders, starts
 from benchmarks.contenders import OURS
 from benchmarks.load import metered, microseconds_of, resident_mib, run_streams
+from benchmarks.pairs import ratio_and_noise
 from tests.support.models import CPU_FLAGS
 from tests.support.server import ROOT
 
 TURNS_A_ROUND = 4
 THROUGHPUT = "tokens/s, 128 streams"
-# Student's t for 95% on both sides, by degrees of freedom.
-_T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 11: 2.2, 19: 2.09}
 
 
 def commit_of(revision):
@@ -61,18 +57,12 @@ def _install(source, folder):
 @contextlib.contextmanager
 def _running(folder, directory):
     # The folder comes before this environment's own install of the package.
-    env = {"PYTHONPATH": str(folder), "SGLANG_DISABLED_MODEL_ARCHS": _other_models()}
+    env = {"PYTHONPATH": str(folder), "SGLANG_DISABLED_MODEL_ARCHS": contenders.other_models()}
     flags = (*CPU_FLAGS, *contenders.tiny_model(), "--engine-restarts", 9, "--standby", "on")
     options = {"command": (folder / "bin" / "smg-servicer", "serve"), "env": env, "cwd": directory}
     print(f"starting: {folder.name}", flush=True)
     with contenders.Contender(directory, *flags, **options) as server:
         yield contenders.wait_healthy(server, folder.name)
-
-
-def _other_models():
-    """Importing them would take a fifth of each start, and the same for both."""
-    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    return ",".join(path.stem for path in models.glob("*.py") if path.stem != "gpt2")
 
 
 def _one_round(folders, directory, record):
@@ -110,17 +100,6 @@ def _one_turn(server, name, record):
     first, between = [run.first_token for run in alone], [run.inter_token for run in alone]
     record("first token, 1 stream (ms)", name, statistics.median(first) * 1000)
     record("inter-token, 1 stream (ms)", name, statistics.median(between) * 1000)
-
-
-def ratio_and_noise(ours, theirs):
-    """The geometric mean of the pairs' ratios, and its 95% interval if there are several."""
-    logs = [math.log(one / other) for one, other in zip(ours, theirs, strict=False)]
-    mean = statistics.mean(logs)
-    if len(logs) < 2:
-        return math.exp(mean), None
-    t = _T[max(freedom for freedom in _T if freedom < len(logs))]
-    margin = t * statistics.stdev(logs) / math.sqrt(len(logs))
-    return math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin))
 
 
 def verdict(measure, interval):

@@ -1,10 +1,12 @@
 """Starts our server and the baselines, each from a virtual environment of its own."""
 
 import contextlib
+import importlib.util
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import grpc
 import psutil
@@ -22,6 +24,7 @@ PYTHON = "incumbent, Python"
 RUST = "incumbent, Rust"
 FLOOR = "bare grpc.aio"
 OFFLINE = "SGLang's offline Engine"
+HTTP = "SGLang's HTTP server"
 
 # The incumbent does not run on 1.0.1, and its Rust mode runs only in this combination.
 _ENVIRONMENTS = {
@@ -119,3 +122,9 @@ def in_turns(contenders, rounds, title):
 
 def tiny_model():
     return ("--model-path", tiny_gpt2(), "--max-total-tokens", 32768)
+
+
+def other_models():
+    """Importing them would take a fifth of each start, and the same for every side."""
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    return ",".join(path.stem for path in models.glob("*.py") if path.stem != "gpt2")

@@ -9,7 +9,6 @@ if __name__ == "__main__":
     from sglang.srt.server_args import prepare_server_args
 
     engine = Engine(server_args=prepare_server_args(sys.argv[1:]))
-    print("result: ready", flush=True)
     for line in sys.stdin:
         prompts, tokens = json.loads(line)
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}

@@ -11,18 +11,23 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import relay, starts, throughput, trials, tricks
-from benchmarks.contenders import FLOOR, OFFLINE, OURS, PYTHON, RUST
+from benchmarks.contenders import FLOOR, HTTP, OFFLINE, OURS, PYTHON, RUST
+from benchmarks.pairs import ratio_and_noise
 from benchmarks.scripted import HELD, SHAPES, flat_out
 
 CPU, HEALTH = "CPU per token (us)", "HealthCheck, idle (ms)"
+# Each round gives one figure for each side, so their ratios are taken round by round.
+PAIRED = (throughput.MEASURE, throughput.STEP_CPU)
 # Our measure, what it is divided by, and the bound. A negative bound is a floor.
 TARGETS = [
-    (CPU, (CPU, PYTHON), 0.5),
+    (CPU, (CPU, PYTHON), 0.45),
     *(
         (f"CPU per {unit} (us)", (f"CPU per {unit} (us)", PYTHON), 0.5)
         for unit in ("short request", "token with top-5 logprobs", "Embed")
     ),
     (throughput.MEASURE, (throughput.MEASURE, OFFLINE), -0.95),
+    (throughput.MEASURE, (throughput.MEASURE, HTTP), -1.1),
+    (throughput.STEP_CPU, (throughput.STEP_CPU, HTTP), 1),
     (starts.START, (starts.START, PYTHON), 0.6),
     (starts.RECOVERY, (starts.START, OURS), 1 / 3),
     (starts.RECOVERY, (starts.START, PYTHON), 1 / 5),
@@ -59,18 +64,27 @@ def report(samples, directory):
         for measure, by_contender in samples.items()
         for name, values in by_contender.items()
     }
-    figures = Table("Measure", "Contender", "Median", "Range", "Ours / it")
+
+    def ratio_to(measure, divisor):
+        if measure in PAIRED:
+            return ratio_and_noise(samples[measure][OURS], samples[measure][divisor[1]])
+        return medians[measure, OURS] / (medians[divisor] if divisor else 1), None
+
+    figures = Table("Measure", "Contender", "Median", "Range", "Ours / it", "95% interval")
     for (measure, name), median in medians.items():
         values = samples[measure][name]
-        ratio = "" if name == OURS else f"{medians[measure, OURS] / median:.3g}"
+        is_compared = name != OURS and median
+        ratio, interval = ratio_to(measure, (measure, name)) if is_compared else (None, None)
         figures.add_row(
-            measure, name, f"{median:.4g}", f"{min(values):.4g} to {max(values):.4g}", ratio
+            *(measure, name, f"{median:.4g}", f"{min(values):.4g} to {max(values):.4g}"),
+            f"{ratio:.3g}" if is_compared else "",
+            "{:.3g} to {:.3g}".format(*interval) if interval else "",
         )
     targets, verdicts = Table("Ours", "Divided by", "Value", "Target", ""), []
     for measure, divisor, bound in TARGETS:
         if (measure, OURS) not in medians or (divisor and divisor not in medians):
             continue
-        value = medians[measure, OURS] / (medians[divisor] if divisor else 1)
+        value, _ = ratio_to(measure, divisor)
         met = value <= bound if bound > 0 else value >= -bound
         verdicts.append({"measure": measure, "divided_by": divisor, "value": value, "met": met})
         by = (

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from smg_grpc_servicer.logs.lines import level_named
+from smg_grpc_servicer.patch_table import parse_disabled
 
 _MOST_BUCKETS = 100
 
@@ -169,6 +170,7 @@ OWN_FLAGS = (
         _text,
         "where models are downloaded: it must be writable, and is cleared of broken-off downloads",
     ),
+    Flag("disable_patches", parse_disabled, "patches of SGLang to leave out, by name, or all"),
 )
 
 # SGLang's flags that concern the front end.
@@ -221,6 +223,8 @@ RELAY_FLAGS = (
     LOG_FORMAT_FLAG,
 )
 
+# The whole command line of the self-test's server.
+SETTINGS_ON_STDIN = "--settings-on-stdin"
 PARSED_ARGS_FLAG = Flag("engine_args_fd", _count, "")
 HIDDEN_FLAGS = (
     PARSED_ARGS_FLAG,

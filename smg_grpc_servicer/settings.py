@@ -2,6 +2,8 @@
 
 import msgspec
 
+from smg_grpc_servicer.patch_table import OPTIONAL
+
 _USUAL_RESTARTS = 3
 _LATENCY_BUCKETS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.3, 0.5, 0.6),
@@ -69,6 +71,9 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     ssl_keyfile_password: str | None = None
     enable_ssl_refresh: bool = False
 
+    # Read it through `patches`.
+    disable_patches: tuple[str, ...] = ()
+
     # "module:function" of the launcher behind the engine interface. Tests put a double here.
     engine: str = "smg_grpc_servicer.sglang.launch:launch"
     # What is left of the command line and of the --config file, for SGLang to parse.
@@ -81,6 +86,11 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     def tick(self) -> float:
         """Seconds between two reports, or two verdicts."""
         return min(0.25, self.stall_timeout / 10)
+
+    @property
+    def patches(self) -> dict[str, bool]:
+        """Whether each is on. A misspelt name raises, where a set would say no."""
+        return {name: name not in self.disable_patches for name in OPTIONAL}
 
     @property
     def request_lines_format(self) -> str:

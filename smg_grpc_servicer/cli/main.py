@@ -11,6 +11,7 @@ from smg_grpc_servicer.logs.lines import print_last_words
 _COMMANDS = {
     "serve": "start SGLang's schedulers and serve them over gRPC",
     "relay": "stand between a router and replicas, and move the streams of one that is lost",
+    "selftest": "try a server with the flags of serve, on this model and this hardware",
     "generate": "stream a completion from a running server",
     "status": "show a server's phase, verdicts, ranks and workers",
     "probe": "exit 0 if a health service says SERVING, and 1 if not",

@@ -130,6 +130,7 @@ def render(status: ServerStatus, events: Sequence[Event]) -> Group:
             "Rank,State,Signal,Progress,Running,Waiting,KV,Reason", map(_rank_row, status.ranks)
         ),
         _table("Worker,Warm-up,Steps,Queued,Took,Error", workers),
+        _table("Patch turned off,Cost", ((p.name, p.cost) for p in status.disabled_patches)),
     )
     history = [_table("Began,Lasted,Event", map(_event_row, events))] if events else []
     notes = (

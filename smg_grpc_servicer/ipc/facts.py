@@ -110,7 +110,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     follows_room: bool = False
 
     # Which requests a new engine can take up after their last token.
-    continues: Literal["all", "unpenalized", "none"] = "all"
+    continues: Literal["all", "unpenalized", "none", "disabled"] = "all"
 
     # A serialized SamplingParams, from --preferred-sampling-params.
     preferred_sampling: bytes = b""

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csmg/servicer/v1/status.proto\x12\x0fsmg.servicer.v1\"\x12\n\x10GetStatusRequest\"\x14\n\x12WatchStatusRequest\"\x18\n\x16GetWarmupStatusRequest\"\x18\n\x16GetShmNamespaceRequest\"\x13\n\x11GetHistoryRequest\"\xb9\x04\n\x0cServerStatus\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\t\x12\x19\n\x11phase_age_seconds\x18\x03 \x01(\x01\x12*\n\x08verdicts\x18\x04 \x03(\x0b\x32\x18.smg.servicer.v1.Verdict\x12$\n\x05ranks\x18\x05 \x03(\x0b\x32\x15.smg.servicer.v1.Rank\x12-\n\x06warmup\x18\x06 \x01(\x0b\x32\x1d.smg.servicer.v1.WarmupStatus\x12+\n\tprocesses\x18\x07 \x03(\x0b\x32\x18.smg.servicer.v1.Process\x12\r\n\x05model\x18\x08 \x01(\t\x12\x13\n\x0bhealth_port\x18\t \x01(\x05\x12\x14\n\x0cmetrics_port\x18\n \x01(\x05\x12\x31\n\x08recovery\x18\x0b \x01(\x0b\x32\x1f.smg.servicer.v1.RecoveryStatus\x12\x1a\n\x12requests_in_flight\x18\x0c \x01(\x05\x12\"\n\x1aoldest_request_age_seconds\x18\r \x01(\x01\x12\x10\n\x08\x63ordoned\x18\x0e \x01(\x08\x12\x0e\n\x06paused\x18\x0f \x01(\t\x12\x16\n\x0eweight_version\x18\x10 \x01(\t\x12\x14\n\x0c\x61\x64min_socket\x18\x11 \x01(\t\x12\x12\n\nweights_id\x18\x12 \x01(\t\x12+\n\x08timeouts\x18\x13 \x01(\x0b\x32\x19.smg.servicer.v1.Timeouts\"l\n\x08Timeouts\x12\x17\n\x0frestart_seconds\x18\x01 \x01(\x01\x12\x16\n\x0eresume_seconds\x18\x02 \x01(\x01\x12\x16\n\x0ewarmup_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ontrol_seconds\x18\x04 \x01(\x01\"1\n\x07History\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.smg.servicer.v1.Event\"w\n\x05\x45vent\x12\x14\n\x0ctime_seconds\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x18\n\x10\x64uration_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07ongoing\x18\x06 \x01(\x08\"\x87\x02\n\x0eRecoveryStatus\x12\x10\n\x08restarts\x18\x01 \x01(\x05\x12\x18\n\x10restarts_allowed\x18\x02 \x01(\x05\x12\x15\n\rrestarts_left\x18\x03 \x01(\x05\x12\x12\n\nlast_cause\x18\x04 \x01(\t\x12\x0f\n\x07standby\x18\x05 \x01(\t\x12\x15\n\rrequests_held\x18\x06 \x01(\x05\x12\x1c\n\x14requests_quarantined\x18\x07 \x01(\x05\x12\x0c\n\x04step\x18\x08 \x01(\t\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x1a\n\x12step_usual_seconds\x18\n \x01(\x01\x12\x18\n\x10suspects_untried\x18\x0b \x01(\x05\";\n\x07Verdict\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0f\n\x07serving\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x99\x01\n\x04Rank\x12\x0f\n\x07\x64p_rank\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x1a\n\x12signal_age_seconds\x18\x04 \x01(\x01\x12\x1c\n\x14progress_age_seconds\x18\x05 \x01(\x01\x12\'\n\x04load\x18\x06 \x01(\x0b\x32\x19.smg.servicer.v1.RankLoad\"h\n\x08RankLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x02 \x01(\x05\x12\x13\n\x0btoken_usage\x18\x03 \x01(\x01\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\"2\n\x07Process\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\">\n\x0cWarmupStatus\x12.\n\x07workers\x18\x01 \x03(\x0b\x32\x1d.smg.servicer.v1.WorkerWarmup\"\xe1\x01\n\x0cWorkerWarmup\x12\x0e\n\x06worker\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1a\n\x12queue_wait_seconds\x18\x03 \x01(\x01\x12\x1a\n\x12start_time_seconds\x18\x04 \x01(\x01\x12\x18\n\x10\x64uration_seconds\x18\x05 \x01(\x01\x12\x12\n\nsteps_done\x18\x06 \x01(\x05\x12\x13\n\x0bsteps_total\x18\x07 \x01(\x05\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x11\n\tsteps_run\x18\t \x03(\t\x12\x15\n\rsteps_skipped\x18\n \x03(\t\"\xba\x01\n\x0cShmNamespace\x12\x15\n\rpid_namespace\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0c\x61rgs_segment\x18\x03 \x01(\t\x12\x18\n\x10shm_namespace_id\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x12\n\nfree_bytes\x18\x06 \x01(\x04\x12\x16\n\x0esegments_owned\x18\x07 \x01(\r\x12\x16\n\x0esegments_swept\x18\x08 \x01(\r2\xae\x03\n\x06Status\x12M\n\tGetStatus\x12!.smg.servicer.v1.GetStatusRequest\x1a\x1d.smg.servicer.v1.ServerStatus\x12S\n\x0bWatchStatus\x12#.smg.servicer.v1.WatchStatusRequest\x1a\x1d.smg.servicer.v1.ServerStatus0\x01\x12Y\n\x0fGetWarmupStatus\x12\'.smg.servicer.v1.GetWarmupStatusRequest\x1a\x1d.smg.servicer.v1.WarmupStatus\x12Y\n\x0fGetShmNamespace\x12\'.smg.servicer.v1.GetShmNamespaceRequest\x1a\x1d.smg.servicer.v1.ShmNamespace\x12J\n\nGetHistory\x12\".smg.servicer.v1.GetHistoryRequest\x1a\x18.smg.servicer.v1.Historyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csmg/servicer/v1/status.proto\x12\x0fsmg.servicer.v1\"\x12\n\x10GetStatusRequest\"\x14\n\x12WatchStatusRequest\"\x18\n\x16GetWarmupStatusRequest\"\x18\n\x16GetShmNamespaceRequest\"\x13\n\x11GetHistoryRequest\"\xf3\x04\n\x0cServerStatus\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\t\x12\x19\n\x11phase_age_seconds\x18\x03 \x01(\x01\x12*\n\x08verdicts\x18\x04 \x03(\x0b\x32\x18.smg.servicer.v1.Verdict\x12$\n\x05ranks\x18\x05 \x03(\x0b\x32\x15.smg.servicer.v1.Rank\x12-\n\x06warmup\x18\x06 \x01(\x0b\x32\x1d.smg.servicer.v1.WarmupStatus\x12+\n\tprocesses\x18\x07 \x03(\x0b\x32\x18.smg.servicer.v1.Process\x12\r\n\x05model\x18\x08 \x01(\t\x12\x13\n\x0bhealth_port\x18\t \x01(\x05\x12\x14\n\x0cmetrics_port\x18\n \x01(\x05\x12\x31\n\x08recovery\x18\x0b \x01(\x0b\x32\x1f.smg.servicer.v1.RecoveryStatus\x12\x1a\n\x12requests_in_flight\x18\x0c \x01(\x05\x12\"\n\x1aoldest_request_age_seconds\x18\r \x01(\x01\x12\x10\n\x08\x63ordoned\x18\x0e \x01(\x08\x12\x0e\n\x06paused\x18\x0f \x01(\t\x12\x16\n\x0eweight_version\x18\x10 \x01(\t\x12\x14\n\x0c\x61\x64min_socket\x18\x11 \x01(\t\x12\x12\n\nweights_id\x18\x12 \x01(\t\x12+\n\x08timeouts\x18\x13 \x01(\x0b\x32\x19.smg.servicer.v1.Timeouts\x12\x38\n\x10\x64isabled_patches\x18\x14 \x03(\x0b\x32\x1e.smg.servicer.v1.DisabledPatch\"+\n\rDisabledPatch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63ost\x18\x02 \x01(\t\"l\n\x08Timeouts\x12\x17\n\x0frestart_seconds\x18\x01 \x01(\x01\x12\x16\n\x0eresume_seconds\x18\x02 \x01(\x01\x12\x16\n\x0ewarmup_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63ontrol_seconds\x18\x04 \x01(\x01\"1\n\x07History\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.smg.servicer.v1.Event\"w\n\x05\x45vent\x12\x14\n\x0ctime_seconds\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x18\n\x10\x64uration_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07ongoing\x18\x06 \x01(\x08\"\x87\x02\n\x0eRecoveryStatus\x12\x10\n\x08restarts\x18\x01 \x01(\x05\x12\x18\n\x10restarts_allowed\x18\x02 \x01(\x05\x12\x15\n\rrestarts_left\x18\x03 \x01(\x05\x12\x12\n\nlast_cause\x18\x04 \x01(\t\x12\x0f\n\x07standby\x18\x05 \x01(\t\x12\x15\n\rrequests_held\x18\x06 \x01(\x05\x12\x1c\n\x14requests_quarantined\x18\x07 \x01(\x05\x12\x0c\n\x04step\x18\x08 \x01(\t\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x1a\n\x12step_usual_seconds\x18\n \x01(\x01\x12\x18\n\x10suspects_untried\x18\x0b \x01(\x05\";\n\x07Verdict\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0f\n\x07serving\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x99\x01\n\x04Rank\x12\x0f\n\x07\x64p_rank\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x1a\n\x12signal_age_seconds\x18\x04 \x01(\x01\x12\x1c\n\x14progress_age_seconds\x18\x05 \x01(\x01\x12\'\n\x04load\x18\x06 \x01(\x0b\x32\x19.smg.servicer.v1.RankLoad\"h\n\x08RankLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x02 \x01(\x05\x12\x13\n\x0btoken_usage\x18\x03 \x01(\x01\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\"2\n\x07Process\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\">\n\x0cWarmupStatus\x12.\n\x07workers\x18\x01 \x03(\x0b\x32\x1d.smg.servicer.v1.WorkerWarmup\"\xe1\x01\n\x0cWorkerWarmup\x12\x0e\n\x06worker\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1a\n\x12queue_wait_seconds\x18\x03 \x01(\x01\x12\x1a\n\x12start_time_seconds\x18\x04 \x01(\x01\x12\x18\n\x10\x64uration_seconds\x18\x05 \x01(\x01\x12\x12\n\nsteps_done\x18\x06 \x01(\x05\x12\x13\n\x0bsteps_total\x18\x07 \x01(\x05\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x11\n\tsteps_run\x18\t \x03(\t\x12\x15\n\rsteps_skipped\x18\n \x03(\t\"\xba\x01\n\x0cShmNamespace\x12\x15\n\rpid_namespace\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0c\x61rgs_segment\x18\x03 \x01(\t\x12\x18\n\x10shm_namespace_id\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x12\n\nfree_bytes\x18\x06 \x01(\x04\x12\x16\n\x0esegments_owned\x18\x07 \x01(\r\x12\x16\n\x0esegments_swept\x18\x08 \x01(\r2\xae\x03\n\x06Status\x12M\n\tGetStatus\x12!.smg.servicer.v1.GetStatusRequest\x1a\x1d.smg.servicer.v1.ServerStatus\x12S\n\x0bWatchStatus\x12#.smg.servicer.v1.WatchStatusRequest\x1a\x1d.smg.servicer.v1.ServerStatus0\x01\x12Y\n\x0fGetWarmupStatus\x12\'.smg.servicer.v1.GetWarmupStatusRequest\x1a\x1d.smg.servicer.v1.WarmupStatus\x12Y\n\x0fGetShmNamespace\x12\'.smg.servicer.v1.GetShmNamespaceRequest\x1a\x1d.smg.servicer.v1.ShmNamespace\x12J\n\nGetHistory\x12\".smg.servicer.v1.GetHistoryRequest\x1a\x18.smg.servicer.v1.Historyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,29 +42,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETHISTORYREQUEST']._serialized_start=143
   _globals['_GETHISTORYREQUEST']._serialized_end=162
   _globals['_SERVERSTATUS']._serialized_start=165
-  _globals['_SERVERSTATUS']._serialized_end=734
-  _globals['_TIMEOUTS']._serialized_start=736
-  _globals['_TIMEOUTS']._serialized_end=844
-  _globals['_HISTORY']._serialized_start=846
-  _globals['_HISTORY']._serialized_end=895
-  _globals['_EVENT']._serialized_start=897
-  _globals['_EVENT']._serialized_end=1016
-  _globals['_RECOVERYSTATUS']._serialized_start=1019
-  _globals['_RECOVERYSTATUS']._serialized_end=1282
-  _globals['_VERDICT']._serialized_start=1284
-  _globals['_VERDICT']._serialized_end=1343
-  _globals['_RANK']._serialized_start=1346
-  _globals['_RANK']._serialized_end=1499
-  _globals['_RANKLOAD']._serialized_start=1501
-  _globals['_RANKLOAD']._serialized_end=1605
-  _globals['_PROCESS']._serialized_start=1607
-  _globals['_PROCESS']._serialized_end=1657
-  _globals['_WARMUPSTATUS']._serialized_start=1659
-  _globals['_WARMUPSTATUS']._serialized_end=1721
-  _globals['_WORKERWARMUP']._serialized_start=1724
-  _globals['_WORKERWARMUP']._serialized_end=1949
-  _globals['_SHMNAMESPACE']._serialized_start=1952
-  _globals['_SHMNAMESPACE']._serialized_end=2138
-  _globals['_STATUS']._serialized_start=2141
-  _globals['_STATUS']._serialized_end=2571
+  _globals['_SERVERSTATUS']._serialized_end=792
+  _globals['_DISABLEDPATCH']._serialized_start=794
+  _globals['_DISABLEDPATCH']._serialized_end=837
+  _globals['_TIMEOUTS']._serialized_start=839
+  _globals['_TIMEOUTS']._serialized_end=947
+  _globals['_HISTORY']._serialized_start=949
+  _globals['_HISTORY']._serialized_end=998
+  _globals['_EVENT']._serialized_start=1000
+  _globals['_EVENT']._serialized_end=1119
+  _globals['_RECOVERYSTATUS']._serialized_start=1122
+  _globals['_RECOVERYSTATUS']._serialized_end=1385
+  _globals['_VERDICT']._serialized_start=1387
+  _globals['_VERDICT']._serialized_end=1446
+  _globals['_RANK']._serialized_start=1449
+  _globals['_RANK']._serialized_end=1602
+  _globals['_RANKLOAD']._serialized_start=1604
+  _globals['_RANKLOAD']._serialized_end=1708
+  _globals['_PROCESS']._serialized_start=1710
+  _globals['_PROCESS']._serialized_end=1760
+  _globals['_WARMUPSTATUS']._serialized_start=1762
+  _globals['_WARMUPSTATUS']._serialized_end=1824
+  _globals['_WORKERWARMUP']._serialized_start=1827
+  _globals['_WORKERWARMUP']._serialized_end=2052
+  _globals['_SHMNAMESPACE']._serialized_start=2055
+  _globals['_SHMNAMESPACE']._serialized_end=2241
+  _globals['_STATUS']._serialized_start=2244
+  _globals['_STATUS']._serialized_end=2674
 # @@protoc_insertion_point(module_scope)

@@ -27,7 +27,7 @@ class GetHistoryRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket", "weights_id", "timeouts")
+    __slots__ = ("instance_id", "phase", "phase_age_seconds", "verdicts", "ranks", "warmup", "processes", "model", "health_port", "metrics_port", "recovery", "requests_in_flight", "oldest_request_age_seconds", "cordoned", "paused", "weight_version", "admin_socket", "weights_id", "timeouts", "disabled_patches")
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     PHASE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class ServerStatus(_message.Message):
     ADMIN_SOCKET_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
+    DISABLED_PATCHES_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     phase: str
     phase_age_seconds: float
@@ -66,7 +67,16 @@ class ServerStatus(_message.Message):
     admin_socket: str
     weights_id: str
     timeouts: Timeouts
-    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ..., weights_id: _Optional[str] = ..., timeouts: _Optional[_Union[Timeouts, _Mapping]] = ...) -> None: ...
+    disabled_patches: _containers.RepeatedCompositeFieldContainer[DisabledPatch]
+    def __init__(self, instance_id: _Optional[str] = ..., phase: _Optional[str] = ..., phase_age_seconds: _Optional[float] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warmup: _Optional[_Union[WarmupStatus, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[Process, _Mapping]]] = ..., model: _Optional[str] = ..., health_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., recovery: _Optional[_Union[RecoveryStatus, _Mapping]] = ..., requests_in_flight: _Optional[int] = ..., oldest_request_age_seconds: _Optional[float] = ..., cordoned: _Optional[bool] = ..., paused: _Optional[str] = ..., weight_version: _Optional[str] = ..., admin_socket: _Optional[str] = ..., weights_id: _Optional[str] = ..., timeouts: _Optional[_Union[Timeouts, _Mapping]] = ..., disabled_patches: _Optional[_Iterable[_Union[DisabledPatch, _Mapping]]] = ...) -> None: ...
+
+class DisabledPatch(_message.Message):
+    __slots__ = ("name", "cost")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    cost: str
+    def __init__(self, name: _Optional[str] = ..., cost: _Optional[str] = ...) -> None: ...
 
 class Timeouts(_message.Message):
     __slots__ = ("restart_seconds", "resume_seconds", "warmup_seconds", "control_seconds")

@@ -6,6 +6,7 @@ from typing import Any
 
 import zmq
 
+from smg_grpc_servicer.errors import cannot
 from smg_grpc_servicer.health.evidence import Load
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.calls import Adapter, Control, UpdateWeights
@@ -37,6 +38,7 @@ class SglangEngine:
         self._record = open_record(instance, None)
         self._sgl = sgl
         self._model = model
+        self._patches = instance.settings.patches
         self._traced: dict[str, Any] = {}
         self._is_leader = not instance.settings.is_follower
         args = model.args
@@ -71,12 +73,16 @@ class SglangEngine:
         load = self._loads.wait_for_first()
         max_running = load.report["max_running_requests"] if load else None
         self.facts = self._model.facts(scheduler_info, max_running)
+        if not self._patches["continuations"]:
+            self.facts.continues = "disabled"
         model = self._model
         self._inputs = Inputs(self._sgl, self.facts, model.tokenizer, model.position_processor)
 
     def start(self, events: EngineEvents) -> None:
         drafts = (self._model.args.speculative_num_draft_tokens or 1) - 1
-        outputs = Outputs(self._sgl, events, self._send, drafts)
+        outputs = Outputs(
+            self._sgl, events, self._send, drafts, has_queue_times=self._patches["queue_times"]
+        )
         self._continued = outputs.continued
 
         def read_one(socket: "zmq.Socket[bytes]") -> None:
@@ -123,6 +129,8 @@ class SglangEngine:
     def check(self, operation: Control) -> None:
         controls.check(operation, self.facts)
         if isinstance(operation, UpdateWeights):
+            if not self._patches["weight_updates"]:
+                raise cannot("--disable-patches has weight_updates, without which none is safe")
             check_checkpoint(operation, self._model.args, self._model.served_config)
             check_new_modules(operation.model_path, self._model.config)
 

@@ -27,6 +27,7 @@ from smg_grpc_servicer.sglang.controller_process import CONTROLLER_NAME, Control
 from smg_grpc_servicer.sglang.engine import SglangEngine
 from smg_grpc_servicer.sglang.model import Model
 from smg_grpc_servicer.sglang.patches import load_samples
+from smg_grpc_servicer.sglang.patches.device_memory import read_sizes_without_a_context
 from smg_grpc_servicer.sglang.patches.inner_sockets import keep_kv_events_local
 from smg_grpc_servicer.sglang.patches.json_logs import follow_log_format
 from smg_grpc_servicer.sglang.patches.patching import replace
@@ -63,7 +64,8 @@ def launch(instance: Instance) -> SglangEngine:
         files = handover.cached or model.survey()
         notify(instance, ReadingFiles(files))
         is_prefill = model.args.disaggregation_mode == "prefill"
-        noticed_at = fail_heartbeats(sgl) if handover.is_restart and is_prefill else 0.0
+        tells_peers = is_prefill and instance.settings.patches["prefill_restarts"]
+        noticed_at = fail_heartbeats(sgl) if handover.is_restart and tells_peers else 0.0
         port_args, launched = _start_schedulers(sgl, server_args, instance, spares)
         engine = SglangEngine(sgl, model, port_args, instance)
         logger.info("loading %s", model.args.served_model_name)
@@ -111,6 +113,8 @@ def _import_and_parse(
     resume_collections()
     sgl.load_plugins()
     note_imports(("SGLANG_PLATFORM",))
+    if settings.patches["device_memory"]:
+        read_sizes_without_a_context(sgl)
     with _as_fatal("SGLang cannot start with these arguments"):
         if settings.engine_args_fd is None:
             return sgl, arguments.parse_args(sgl, instance, cpu_flags)
@@ -138,7 +142,8 @@ def _configure(sgl: Sglang, server_args: Any, instance: Instance, version: str) 
     server_args.resolve_once()
     flag_policy.check_speculation(sgl.resolving_view(server_args))
     needed_flags.add_needed_flags(sgl, server_args)
-    keep_kv_events_local(sgl, server_args)
+    if instance.settings.patches["inner_sockets"]:
+        keep_kv_events_local(sgl, server_args)
     cpu.turn_compiling_off(sgl.resolving_view(server_args))
     sgl._set_envs_and_config(server_args)
     # SGLang's handler kills the process tree, and the cause with it.

@@ -33,11 +33,14 @@ class Outputs:
         events: EngineEvents,
         send_back: Callable[[Any], None],
         drafts_per_step: int,
+        *,
+        has_queue_times: bool = True,
     ) -> None:
         self._events = events
         self._sgl = sgl
         self._send_back = send_back
         self._drafts_per_step = drafts_per_step
+        self._has_queue_times = has_queue_times
         # How many tokens each continued request had, until its first output.
         self.continued: dict[str, int] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -67,7 +70,7 @@ class Outputs:
 
     def _on_embeddings(self, batch: Any) -> None:
         rows: list[EngineRow] = [
-            (rid, [], self._or_failure(rid, _embedding_detail, batch, row))
+            (rid, [], self._or_failure(rid, self._embedding_detail, batch, row))
             for row, rid in enumerate(batch.rids or ())
         ]
         self._events.on_rows(None, rows)
@@ -118,9 +121,20 @@ class Outputs:
                 error = RequestError("UNAVAILABLE", "the engine restarted, and could not go on")
                 details[row] = Detail.of_error(error)
 
+    def _queue_seconds(self, batch: Any, row: int) -> float | None:
+        return versions.queue_seconds(batch, row) if self._has_queue_times else None
+
+    def _embedding_detail(self, batch: Any, row: int) -> Detail:
+        finish = _finish(batch.finished_reasons[row])
+        if finish.reason != "abort":
+            finish = _with_embedding(finish, versions.embedding(batch, row))
+        waited = self._queue_seconds(batch, row)
+        return Detail(*versions.prompt_counts(batch, row), finish=finish, queue_seconds=waited)
+
     def _detail(self, batch: Any, row: int, tokens: list[int]) -> Detail:
         detail = Detail(*versions.prompt_counts(batch, row))
-        detail.queue_seconds, detail.retractions = versions.waits(batch, row)
+        detail.queue_seconds = self._queue_seconds(batch, row)
+        detail.retractions = versions.retractions(batch, row)
         detail.reasoning_tokens = _cell(batch.reasoning_tokens, row) or 0
         if batch.output_token_logprobs_val is not None:
             detail.input_logprobs = _input_logprobs(batch, row)
@@ -156,14 +170,6 @@ def _finish(reason: dict[str, Any]) -> Finish:
     status = int(reason.get("status_code") or 0)
     code = _CODES.get(status, "INVALID_ARGUMENT" if 400 <= status < 500 else "INTERNAL")
     return Finish("abort", code=code if status else None, message=message)
-
-
-def _embedding_detail(batch: Any, row: int) -> Detail:
-    finish = _finish(batch.finished_reasons[row])
-    if finish.reason != "abort":
-        finish = _with_embedding(finish, versions.embedding(batch, row))
-    queue_seconds = versions.waits(batch, row)[0]
-    return Detail(*versions.prompt_counts(batch, row), finish=finish, queue_seconds=queue_seconds)
 
 
 def _with_embedding(finish: Finish, value: Any) -> Finish:

@@ -28,6 +28,7 @@ from smg_grpc_servicer.sglang.patches.profiles import survive_unwritable_profile
 from smg_grpc_servicer.sglang.patches.queue_times import send_queue_times
 from smg_grpc_servicer.sglang.patches.retractions import keep_retracted_requests
 from smg_grpc_servicer.sglang.patches.sampling_guard import guard_sampling
+from smg_grpc_servicer.sglang.patches.slow_masks import bound_mask_time
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
 from smg_grpc_servicer.sglang.patches.speculation import guard_speculation
 from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
@@ -68,7 +69,7 @@ class SchedulerMain:
         try:
             args = sgl.resolving_view(server_args)
             patch_scheduler(sgl, self.instance, args, dp_rank or 0, port_args.tokenizer_ipc_name)
-            mend_vision_model(sgl, server_args)
+            mend_vision_model(sgl, server_args, self.instance.settings.patches)
         except FatalError as error:
             notify(self.instance, EngineFailure(str(error)))
             return
@@ -86,24 +87,40 @@ def patch_scheduler(
     """Raises FatalError if SGLang lacks something that is patched."""
     # So that a sweep can tell whose segments SGLang's are.
     replace(sgl.stale_shm_cleanup, "_SGL_SHM_PREFIX", f"sgl_shm_{instance.id}")
-    keep_inner_sockets_local(args)
-    hide_own_requests(sgl)
-    publish_evidence(sgl, instance.settings.tick)
-    guard_sampling(sgl, args)
-    if args.speculative_algorithm:
+    settings, is_on = instance.settings, instance.settings.patches
+    if is_on["inner_sockets"]:
+        keep_inner_sockets_local(args)
+    if is_on["own_requests"]:
+        hide_own_requests(sgl)
+    publish_evidence(sgl, settings.tick)
+    if is_on["slow_masks"]:
+        bound_mask_time(sgl, speculates=bool(args.speculative_algorithm))
+    if is_on["sampling_guard"]:
+        guard_sampling(sgl, args)
+    if is_on["speculation"] and args.speculative_algorithm:
         guard_speculation(sgl)
-    merge_aborts(sgl)
-    keep_retracted_requests(sgl)
+    if is_on["aborts"]:
+        merge_aborts(sgl)
+    if is_on["retractions"]:
+        keep_retracted_requests(sgl)
     tell_special_tokens(sgl, instance.runtime_dir)
-    send_only_what_we_read(sgl)
-    send_queue_times(sgl)
-    keep_every_chunks_states(sgl)
-    follow_declared_modules(sgl, args)
-    survive_unwritable_profiles(sgl)
-    guard_updates(sgl, args, reply_address)
-    admit_trials_alone(sgl)
-    accept_continuations(sgl)
-    if instance.settings.restarts_allowed(args.nnodes):
+    if is_on["lean_outputs"]:
+        send_only_what_we_read(sgl)
+    if is_on["queue_times"]:
+        send_queue_times(sgl)
+    if is_on["hidden_states"]:
+        keep_every_chunks_states(sgl)
+    if is_on["embeddings"]:
+        follow_declared_modules(sgl, args, mends_encoders=is_on["encoders"])
+    if is_on["profiles"]:
+        survive_unwritable_profiles(sgl)
+    if is_on["weight_updates"]:
+        guard_updates(sgl, args, reply_address)
+    if is_on["trials"]:
+        admit_trials_alone(sgl)
+    if is_on["continuations"]:
+        accept_continuations(sgl, bounds_grammar_time=is_on["slow_masks"])
+    if is_on["batches"] and settings.restarts_allowed(args.nnodes):
         record_batches(sgl, args.pp_size, lambda: open_record(instance, dp_rank))
-    if args.enable_lora:
+    if is_on["adapter_trial"] and args.enable_lora:
         try_adapters_at_load()

@@ -121,6 +121,7 @@ class Sglang:
     ServerArgs: type[Any] = _name_in("server_args")
     prepare_server_args: Callable[[list[str]], Any] = _name_in("server_args")
     configure_logger: Callable[[Any], None] = _name_in("utils.log_utils", "utils.common")
+    get_nvgpu_memory_capacity: Callable[[], float] = _name_in("utils.device", "utils.common")
     get_zmq_socket: Callable[..., Socket] = _name_in("utils.network")
     WatchdogRaw: type[Any] = _name_in("utils.watchdog")
     engine: ModuleType = _module("entrypoints.engine")

@@ -222,13 +222,19 @@ def output_time_stats_class() -> Any:
     return getattr(_imported("observability.req_time_stats", name), name)
 
 
-def waits(batch: Any, row: int) -> tuple[float | None, int]:
-    """A request's seconds in the queue, from patches/queue_times.py, and its retractions."""
+def queue_seconds(batch: Any, row: int) -> float | None:
+    """As patches/queue_times.py sends them."""
     if not hasattr(batch, "request_stats"):
-        seconds = batch.time_stats[row] if isinstance(batch.time_stats, list) else None
-        return seconds, batch.retraction_counts[row] if batch.retraction_counts else 0
+        return batch.time_stats[row] if isinstance(batch.time_stats, list) else None
     stats = batch.request_stats[row] if batch.request_stats else None
-    return (None, 0) if stats is None else (stats.time_stats.queue_time, stats.retraction_count)
+    return None if stats is None else float(stats.time_stats.queue_time)
+
+
+def retractions(batch: Any, row: int) -> int:
+    if not hasattr(batch, "request_stats"):
+        return int(batch.retraction_counts[row]) if batch.retraction_counts else 0
+    stats = batch.request_stats[row] if batch.request_stats else None
+    return 0 if stats is None else int(stats.retraction_count)
 
 
 def cache_sources(batch: Any, row: int) -> dict[str, int] | None:

@@ -58,7 +58,8 @@ def _run_one_rank(instance: Instance, server_args: Any, *args: Any) -> None:
     """In a process of its own, where the module is as SGLang has it."""
     sgl = import_sglang()
     sgl.load_plugins()
-    keep_inner_sockets_local(sgl.resolving_view(server_args))
+    if instance.settings.patches["inner_sockets"]:
+        keep_inner_sockets_local(sgl.resolving_view(server_args))
     try:
         importlib.import_module(_MODULE).run_weight_cache_daemon(server_args, *args)
     except Exception as error:

@@ -13,6 +13,7 @@ from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.reports import Bulletin, EngineReport
 from smg_grpc_servicer.logs.outlet import dropped_log_lines
 from smg_grpc_servicer.outcomes import Patience
+from smg_grpc_servicer.patch_table import OPTIONAL
 from smg_grpc_servicer.proto.status_pb2 import ServerStatus
 from smg_grpc_servicer.supervisor.engine.runs import Runs
 from smg_grpc_servicer.supervisor.pool import WorkerPool
@@ -100,6 +101,8 @@ class Monitor:
         for name, seconds in msgspec.structs.asdict(self._runs.limits).items():
             setattr(status.timeouts, f"{name}_seconds", seconds)
         status.admin_socket = self._instance.admin_socket
+        for name in self._settings.disable_patches:
+            status.disabled_patches.add(name=name, cost=OPTIONAL[name].cost)
         if (facts := self._pool.facts) and wanted.weights:
             status.model = facts.model_info.get("served_model_name", "")
             status.weight_version, status.weights_id = wanted.weights.version, wanted.weights_id

@@ -9,6 +9,7 @@ import uvloop
 from smg_grpc_servicer.descriptors import raise_the_limit
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.instance import Instance
+from smg_grpc_servicer.patch_table import OPTIONAL
 from smg_grpc_servicer.rpc.tls import check_tls_files
 from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.shm.images import usage
@@ -30,6 +31,8 @@ def run_server(settings: Settings) -> int:
     raise_the_limit()
     allow_locked_memory()
     check_tls_files(settings)
+    for name in settings.disable_patches:
+        logger.warning("the patch %s is off: %s", name, OPTIONAL[name].cost)
     if settings.cache_dir is not None:
         check_writable(settings.cache_dir)
         keep_sweeping(settings.cache_dir)

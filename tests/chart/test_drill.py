@@ -152,12 +152,14 @@ def test_a_drains_deadline_is_counted_though_the_server_exits(fleet):
 
 
 def test_a_freeze_pages_for_its_callers_who_gave_up(fleet):
-    with under_load(fleet, replicas=1) as load, fleet.servers[1].frozen("scheduler"):
+    # Only a stream that has begun stays on a stalled replica.
+    server, streams = fleet.servers[1], [("", {})]
+    with under_load(fleet, replicas=1, kinds=streams) as load, server.frozen("scheduler"):
         thaw_at = time.monotonic() + FREEZE
         expected = {"SmgServicerNoReadyReplica", "SmgServicerAvailabilityBurnFast"}
         wait_until(lambda: symptoms(fleet) == expected and time.monotonic() > thaw_at, 2 * FREEZE)
         assert "SmgServicerRankStalled" in fleet.prometheus.firing()
-    assert len(load.ids("gave up")) >= 20
+    assert server.metric("requests_total", outcome="abandoned") == len(load.ids("gave up")) >= 20
 
 
 def test_no_replica_and_then_no_router_page(fleet):

@@ -53,7 +53,7 @@ async def wire(sgl, tmp_path, monkeypatch):
     }
     settings = Settings(stall_timeout=0.1)
     model = SimpleNamespace(
-        args=args, tokenizer=None, position_processor=None, facts=lambda *_: facts
+        args=args, tracing=None, tokenizer=None, position_processor=None, facts=lambda *_: facts
     )
     # There is no supervisor to tell.
     monkeypatch.setattr("smg_grpc_servicer.manager.notify.notify", lambda instance, message: None)

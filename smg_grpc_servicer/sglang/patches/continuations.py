@@ -9,6 +9,7 @@ Tokens that a client brings to Resume may not fit the grammar, or may have ended
 
 import json
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 from smg_grpc_servicer.errors import FatalError
@@ -33,7 +34,8 @@ def as_return_address(tokens: list[int], *, is_new: bool) -> str:
     return json.dumps([tokens, is_new])
 
 
-def accept_continuations(sgl: Sglang) -> None:
+def accept_continuations(sgl: Sglang, *, bounds_grammar_time: bool) -> None:
+    accept = accept_within_allowance if bounds_grammar_time else _accept
     require(sgl.Req, "reset_for_retract")
     require(sgl.SchedulerBatchResultProcessor, "_maybe_update_reasoning_tokens")
 
@@ -55,7 +57,7 @@ def accept_continuations(sgl: Sglang) -> None:
             params.normalize(None)
             req = sgl.Req("rehearsal", "", array("q", [0]), params, **scoring)
             require(req, "to_finish")
-            _rebuild(sgl, scheduler, req, [0])
+            _rebuild(sgl, scheduler, req, [0], accept)
         except (AttributeError, TypeError) as error:
             raise FatalError(unsupported(error)) from None
 
@@ -64,7 +66,7 @@ def accept_continuations(sgl: Sglang) -> None:
     def rebuilt(enqueue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         if req.smg_earlier_tokens and not req.to_finish:
             tokens, req.smg_earlier_tokens = req.smg_earlier_tokens, []
-            _rebuild(sgl, scheduler, req, tokens)
+            _rebuild(sgl, scheduler, req, tokens, accept)
         outcome = enqueue(scheduler, req, *args, **kwargs)
         req.smg_is_new = False
         return outcome
@@ -75,10 +77,21 @@ def accept_continuations(sgl: Sglang) -> None:
         return (req.smg_earlier_tokens is None or req.smg_is_new) and abort(scheduler, req)
 
 
-def _rebuild(sgl: Sglang, scheduler: Any, req: Any, tokens: list[int]) -> None:
+def _accept(grammar: Any, tokens: list[int]) -> None:
+    for token in tokens:
+        grammar.accept_token(token)
+
+
+def _rebuild(
+    sgl: Sglang,
+    scheduler: Any,
+    req: Any,
+    tokens: list[int],
+    accept: Callable[[Any, list[int]], None],
+) -> None:
     try:
         if req.grammar is not None:
-            accept_within_allowance(req.grammar, tokens)
+            accept(req.grammar, tokens)
     except ValueError:
         message = "the engine restarted, and the constraint's state cannot be rebuilt"
         req.to_finish, req.grammar = sgl.FINISH_ABORT(message, 503, "unavailable"), None

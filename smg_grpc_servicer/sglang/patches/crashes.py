@@ -20,7 +20,7 @@ class CrashReporter(logging.Handler):
         self._process_name = process_name
 
     def listen_to(self, *modules: str) -> None:
-        for module in modules:
+        for module in modules if self._instance.settings.patches["crashes"] else ():
             logging.getLogger(module).addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:

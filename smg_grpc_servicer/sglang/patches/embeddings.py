@@ -39,7 +39,7 @@ class _DeclaredPooler:
         return self._sgl.EmbeddingPoolerOutput(embeddings=vectors)
 
 
-def follow_declared_modules(sgl: Sglang, args: Any) -> None:
+def follow_declared_modules(sgl: Sglang, args: Any, *, mends_encoders: bool) -> None:
     normalizes = not getattr(args, "disable_normalize_embedding", False)
 
     @wrap(sgl.ModelRunner, "load_model")
@@ -52,12 +52,14 @@ def follow_declared_modules(sgl: Sglang, args: Any) -> None:
             return
         if config.is_embedding_gemma:
             _leave_gemma_to_its_pooler()
-        mend_before_loading(sgl, config)
+        if mends_encoders:
+            mend_before_loading(sgl, config)
         load(runner)
         longest = longest_input(modules, config, args)
         config.context_len = max(config.context_len, longest + _KEPT_FOR_OUTPUT)
         backend = args.prefill_attention_backend or args.attention_backend
-        attend_both_ways(sgl, runner.model, config, backend, longest)
+        if mends_encoders:
+            attend_both_ways(sgl, runner.model, config, backend, longest)
         if sgl.get_parallel().pp_rank == args.pp_size - 1:
             pooler = getattr(runner.model, "pooler", None)
             if not isinstance(pooler, sgl.Pooler):

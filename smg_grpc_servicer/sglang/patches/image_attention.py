@@ -10,8 +10,8 @@ import functools
 from typing import Any, Literal, NamedTuple
 
 from smg_grpc_servicer.sglang.patches.patching import replace, wrap
-from smg_grpc_servicer.sglang.patches.whole_images import image_ranges, keep_images_whole
-from smg_grpc_servicer.sglang.seam import Sglang
+from smg_grpc_servicer.sglang.patches.whole_images import image_ranges
+from smg_grpc_servicer.sglang.seam import ImageAttention, Sglang
 from smg_grpc_servicer.sglang.versions import import_image_attention
 from smg_grpc_servicer.sglang.vision_families import NoImagesError
 
@@ -64,12 +64,7 @@ def _obstacle(sgl: Sglang, args: Any) -> str | None:
     return None
 
 
-def attend_within_images(layers: Literal["all", "sliding"]) -> None:
-    names = import_image_attention()
-    if names is None:
-        return
-    keep_images_whole(names)
-
+def attend_within_images(names: ImageAttention, layers: Literal["all", "sliding"]) -> None:
     @wrap(names.PrefillCudaGraphRunner, "can_replay_locally")
     def not_with_images(can_replay: Any, runner: Any, **batch: Any) -> Any:
         """A graph's replay runs no hook."""

@@ -9,7 +9,7 @@ from smg_grpc_servicer.sglang.patches.patching import wrap
 
 
 def follow_log_format(settings: Settings, process: str) -> None:
-    if settings.log_format != "json":
+    if settings.log_format != "json" or not settings.patches["json_logs"]:
         return
 
     # SGLang sets up the root logger anew in each process, some of them more than once.

@@ -11,7 +11,8 @@ def keep_retracted_requests(sgl: Sglang) -> None:
     # A request that is new here only looks retracted: see `continuations`.
     @wrap(sgl.Scheduler, "_abort_on_queued_limit")
     def unless_retracted(abort: Any, scheduler: Any, req: Any) -> Any:
-        return (not req.is_retracted or req.smg_is_new) and abort(scheduler, req)
+        is_new = not req.is_retracted or getattr(req, "smg_is_new", False)
+        return is_new and abort(scheduler, req)
 
     # An abort only marks a running request for its next step, and a retraction forgets the mark.
     @wrap(sgl.Scheduler, "pause_generation")

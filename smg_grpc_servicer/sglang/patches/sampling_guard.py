@@ -26,7 +26,6 @@ _SENDS_EARLY = "emit_decode_output"
 
 
 def guard_sampling(sgl: Sglang, args: Any) -> None:
-    slow_masks.bound_mask_time(sgl)
     _judge_rows(sgl)
     _relay_between_stages(sgl)
     require(sgl.Req, "update_finish_state")

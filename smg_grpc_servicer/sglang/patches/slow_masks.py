@@ -15,6 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
 from smg_grpc_servicer.sglang.seam import Sglang
 
@@ -48,8 +49,17 @@ class _Step:
     def __init__(self, jobs: Iterable[_Job], masks: Any) -> None:
         self.jobs = deque(job for job in jobs if not is_given_up(job.grammar))
         self.masks = masks
+        # Outlines keeps its masks on the device. A thread has a device and a stream of its own, and
+        # work on another stream than the sampler's may end after the sampler has read the masks.
+        self._stream = None if masks.is_cpu else _device_module(masks).current_stream(masks.device)
         # Within a step the samples of one constraint share an allowance, or `n` would multiply it.
         self._overspent: defaultdict[object, float] = defaultdict(float)
+
+    def take_the_schedulers_stream(self) -> None:
+        # For good: going back would make a context on the thread's first device, which is GPU 0.
+        if self._stream is not None:
+            _device_module(self.masks).set_device(self.masks.device)
+            _device_module(self.masks).set_stream(self._stream)
 
     def time_for(self, grammar: Any) -> float:
         shared = max(0.0, _ALLOWANCE - self._overspent[_text(grammar)])
@@ -116,6 +126,7 @@ class _Builder:
         while not self._is_left_behind:
             step = self._steps.get()
             try:
+                step.take_the_schedulers_stream()
                 with torch.inference_mode(step.masks.is_inference()):
                     while step.jobs:
                         job = step.jobs.popleft()
@@ -164,7 +175,9 @@ class _TimedGrammar:
         return getattr(self._grammar, name)
 
 
-def bound_mask_time(sgl: Sglang) -> None:
+def bound_mask_time(sgl: Sglang, *, speculates: bool) -> None:
+    if speculates:
+        _bound_tree_mask_time(*versions.tree_mask_builder())
     fill, builders = require(sgl.BaseGrammarObject, "fill_vocab_mask_batched"), _Builders()
 
     def fill_within_allowances(entries: list[Any], masks: Any) -> None:
@@ -176,7 +189,7 @@ def bound_mask_time(sgl: Sglang) -> None:
     replace(sgl.BaseGrammarObject, "fill_vocab_mask_batched", staticmethod(fill_within_allowances))
 
 
-def bound_tree_mask_time(module: Any, function: str) -> None:
+def _bound_tree_mask_time(module: Any, function: str) -> None:
     """A verify step has a mask for each drafted token. `function` walks every sample's draft."""
     jobs: list[_Job] = []
     builders = _Builders()
@@ -193,9 +206,10 @@ def bound_tree_mask_time(module: Any, function: str) -> None:
     @wrap(module, function)
     def all_together(gather: Any, *args: Any, **kwargs: Any) -> Any:
         masks, grammar = gather(*args, **kwargs)
-        step = _Step(jobs, masks)
-        jobs.clear()
-        builders.build(step)
+        if jobs:
+            step = _Step(jobs, masks)
+            jobs.clear()
+            builders.build(step)
         return masks, grammar
 
 
@@ -216,6 +230,12 @@ def accept_within_allowance(grammar: Any, tokens: list[int]) -> None:
 
 def is_given_up(grammar: Any) -> bool:
     return _allowance(grammar) < 0
+
+
+def _device_module(masks: Any) -> Any:
+    import torch
+
+    return torch.get_device_module(masks.device)
 
 
 def _allowance(grammar: Any) -> float:

@@ -10,14 +10,12 @@ from typing import Any
 from smg_grpc_servicer.sglang import versions
 from smg_grpc_servicer.sglang.patches.patching import require, wrap
 from smg_grpc_servicer.sglang.patches.row_flaws import FLAWS, Flaws, can_be_judged, defuse
-from smg_grpc_servicer.sglang.patches.slow_masks import bound_tree_mask_time
 from smg_grpc_servicer.sglang.seam import Sglang
 
 _ROW_FLAWS = "smg_row_flaws"
 
 
 def guard_speculation(sgl: Sglang) -> None:
-    bound_tree_mask_time(*versions.tree_mask_builder())
     _stop_at_the_first_stop(sgl)
     samplers: list[Any] = []
 

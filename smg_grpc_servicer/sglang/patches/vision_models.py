@@ -4,13 +4,14 @@ from typing import Any
 
 from smg_grpc_servicer.sglang.patches.image_attention import attend_within_images
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
+from smg_grpc_servicer.sglang.patches.whole_images import keep_images_whole
 from smg_grpc_servicer.sglang.patches.window_cache import read_windows_from_their_pool
 from smg_grpc_servicer.sglang.seam import Sglang
-from smg_grpc_servicer.sglang.versions import installed_version
+from smg_grpc_servicer.sglang.versions import import_image_attention, installed_version
 from smg_grpc_servicer.sglang.vision_families import layers_that_attend_both_ways
 
 
-def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
+def mend_vision_model(sgl: Sglang, server_args: Any, is_on: dict[str, bool]) -> None:
     """Raises FatalError if SGLang lacks something that is patched."""
     # One may register the model's configuration.
     sgl.load_plugins()
@@ -22,19 +23,25 @@ def mend_vision_model(sgl: Sglang, server_args: Any) -> None:
         args.decode_attention_backend,
     )
     if (
-        "torch_native" in backends
+        is_on["window_cache"]
+        and "torch_native" in backends
         and not installed_version().startswith("0.")
         and config.is_hybrid_swa
     ):
         read_windows_from_their_pool()
-    if model_type == "llama4" and args.device == "cpu":
+    if is_on["vision_models"] and model_type == "llama4" and args.device == "cpu":
         _keep_llama4s_rotation()
     if not config.is_multimodal:
         return
-    if model_type == "gemma3":
+    if is_on["vision_models"] and model_type == "gemma3":
         _use_the_towers_activation()
-    if layers := layers_that_attend_both_ways(config.hf_config):
-        attend_within_images(layers)
+    if (layers := layers_that_attend_both_ways(config.hf_config)) and (
+        names := import_image_attention()
+    ):
+        if is_on["whole_images"]:
+            keep_images_whole(names)
+        if is_on["image_attention"]:
+            attend_within_images(names, layers)
 
 
 def _use_the_towers_activation() -> None:

@@ -63,6 +63,8 @@ def why_not_continuable(work: Generate | Embed, facts: EngineFacts) -> str:
     """Empty if the tokens after a break would be those of an unbroken run."""
     if isinstance(work, Embed) or facts.continues == "none":
         return "this kind of model cannot go on from a token"
+    if facts.continues == "disabled":
+        return "--disable-patches has continuations"
     if facts.disaggregation != "null":
         return "half of it is in a prefill or decode peer"
     if work.return_hidden_states:

@@ -136,7 +136,7 @@ def _make_a_replay(work: Generate | Embed, suspect: Stream, facts: EngineFacts) 
         if suspect.kept.obstacle or not all(each.tokens for each in unfinished):
             # It will start over, and a cached prompt would change its usage and hidden states.
             work.cache_key = "replay"
-        if facts.continues != "none":
+        if facts.continues in ("all", "unpenalized"):
             work.progress = [tokens_to_replay(s.tokens, in_hand.get(s.index)) for s in samples]
 
 

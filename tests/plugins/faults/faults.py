@@ -11,7 +11,9 @@ FIXED_TOKEN = 7
 
 
 def script():
-    return json.loads(Path(os.environ["FAULTS"]).read_text())
+    wanted = json.loads(Path(os.environ["FAULTS"]).read_text())
+    is_spared = wanted.get("spares_offline_engines") and "SMG_ENGINE_RUN" not in os.environ
+    return {} if is_spared else wanted
 
 
 def replace_the_forward():
@@ -50,6 +52,8 @@ def replace_the_forward():
             output = real_forward(runner, batch, *args, **kwargs)
         if wanted.get("nan") and isinstance(output.logits_output, LogitsProcessorOutput):
             output.logits_output.next_token_logits.fill_(float("nan"))
+        if (every := wanted.get("wrong_token_every")) and batch.forward_mode.is_decode():
+            output.logits_output.next_token_logits[batch.seq_lens % every == 0, FIXED_TOKEN] += 100
         if "nan_in_verify" in wanted and batch.forward_mode.is_target_verify():
             # In the rows that follow one token, or in all.
             token = wanted["nan_in_verify"]

@@ -6,8 +6,12 @@ take short turns, which pairs them in time, and a round gives one figure for eac
 
 import contextlib
 import itertools
+import math
+import operator
 import os
 import statistics
+from collections import defaultdict
+from typing import NamedTuple
 
 import psutil
 
@@ -19,10 +23,19 @@ from tests.support.server import ROOT
 
 MEASURE = "tokens/s, scheduler on its own core"
 STEP_CPU = "scheduler's CPU per step, 256 streams (ms)"
-STEP_FAULTS = "scheduler's page faults per step, 256 streams"
+STEP_FAULTS = "scheduler's page faults per step, 128 streams"
+ENDS = "before and after the full steps, 128 streams (ms)"
 # Streams, and tokens for each.
 FOR_SPEED, FOR_STEPS = (128, 64), (256, 24)
 TURNS = 3
+_NEARLY_ALL = 0.95
+
+
+class _Step(NamedTuple):
+    size: float
+    seconds: float
+    cpu: float
+    faults: float
 
 
 def measure(directory, rounds, record, disabled=()):
@@ -49,7 +62,7 @@ def _ours(*more_flags):
 
 def _one_round(sides, directory, record):
     meters = {name: directory / f"steps-{number}" for number, name in enumerate(sides)}
-    seconds, steps = {name: [] for name in sides}, {name: [] for name in sides}
+    figures = {name: defaultdict(list) for name in sides}
     with contextlib.ExitStack() as stack:
         flags = (*CPU_FLAGS, *contenders.tiny_model())
         loads = {
@@ -60,16 +73,16 @@ def _one_round(sides, directory, record):
             load(FOR_STEPS[0], 4)
         stack.enter_context(_schedulers_on_their_own_core())
         for name in contenders.in_turns(loads, TURNS, "speed"):
-            seconds[name].append(loads[name](*FOR_SPEED))
+            seconds, steps = _one_turn(loads[name], meters[name], *FOR_SPEED)
+            figures[name][MEASURE].append(math.prod(FOR_SPEED) / seconds)
+            figures[name][STEP_FAULTS] += [step.faults for step in steps]
+            figures[name][ENDS].append(1000 * (seconds - sum(step.seconds for step in steps)))
         for name in contenders.in_turns(loads, TURNS, "steps"):
-            meters[name].write_text("")
-            loads[name](*FOR_STEPS)
-            steps[name] += _full_steps(meters[name])
-    for name in sides:
-        cpu, faults = map(statistics.mean, zip(*steps[name], strict=True))
-        record(MEASURE, name, FOR_SPEED[0] * FOR_SPEED[1] / statistics.mean(seconds[name]))
-        record(STEP_CPU, name, cpu * 1000)
-        record(STEP_FAULTS, name, faults)
+            _, steps = _one_turn(loads[name], meters[name], *FOR_STEPS)
+            figures[name][STEP_CPU] += [1000 * s.cpu * FOR_STEPS[0] / s.size for s in steps]
+    for name, by_measure in figures.items():
+        for measure, values in by_measure.items():
+            record(measure, name, statistics.mean(values))
 
 
 def _environment(meter):
@@ -81,13 +94,16 @@ def _environment(meter):
     }
 
 
-def _full_steps(meter):
-    """The CPU and the page faults between the starts of two steps that both had every stream."""
+def _one_turn(load, meter, streams, tokens):
+    """Its seconds, and its steps with a full batch."""
+    meter.write_text("")
+    seconds = load(streams, tokens)
     lines = [tuple(map(float, line.split())) for line in meter.read_text().splitlines()]
-    return [
-        (after[1] - before[1], after[2] - before[2])
-        for before, after in itertools.pairwise(lines)
-        if before[0] == after[0] == FOR_STEPS[0]
+    # Over HTTP, a burst's first request can be over before the others arrive.
+    return seconds, [
+        _Step(size, *map(operator.sub, after, before))
+        for (size, *before), (next_size, *after) in itertools.pairwise(lines)
+        if size == next_size >= _NEARLY_ALL * streams
     ]
 
 

@@ -1,6 +1,6 @@
 """An SGLang plug-in that writes a line for each step to the file in $STEP_METER.
 
-A line has the batch's size, and the process's CPU seconds and page faults so far.
+A line has the batch's size, the time, and the process's CPU seconds and page faults so far.
 """
 
 import os
@@ -17,7 +17,7 @@ def meter_steps():
     def note_and_run(scheduler, batch, *args, **kwargs):
         size = len(batch.reqs) if batch.forward_mode.is_decode() else 0
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        os.write(lines, f"{size} {time.process_time()} {faults}\n".encode())
+        os.write(lines, f"{size} {time.monotonic()} {time.process_time()} {faults}\n".encode())
         return run_batch(scheduler, batch, *args, **kwargs)
 
     Scheduler.run_batch = note_and_run

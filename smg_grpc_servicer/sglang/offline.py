@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import queue
-import signal
 import sys
 import tempfile
 import threading
@@ -139,15 +138,19 @@ def _read_calls(calls: "queue.SimpleQueue[Call]") -> NoReturn:
 
 
 def _end_everything() -> NoReturn:
-    """This process leads a group of its own."""
-    family, files = psutil.Process().children(recursive=True), set()
-    for process in (psutil.Process(), *family):
+    me = psutil.Process()
+    family, files = me.children(recursive=True), set()
+    for process in (me, *family):
         with contextlib.suppress(psutil.Error):
             files |= {m.path for m in process.memory_maps() if m.path.startswith(_ITS_OWN_FILES)}
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            # That one removes the others' semaphores, and then ends by itself.
+            if "resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
     for path in files:
         Path(path).unlink(missing_ok=True)
-    os.killpg(0, signal.SIGKILL)
-    os._exit(1)
+    os._exit(0)
 
 
 def main() -> None:

@@ -162,6 +162,12 @@ def is_middle_chunk(batch: Any, req: Any) -> bool:
     return req is batch.chunked_req
 
 
+def is_all_greedy(sampling_info: Any) -> bool:
+    if hasattr(sampling_info, "facts"):
+        return bool(sampling_info.facts.all_greedy)
+    return bool(sampling_info.is_all_greedy)
+
+
 def freeze_gc_request(sgl: Sglang, thresholds: list[int] | None) -> Any:
     request = sgl.FreezeGCReq()
     if hasattr(request, "gc_threshold"):

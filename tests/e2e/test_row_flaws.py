@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from smg_grpc_servicer.sglang.patches.row_flaws import Flaw, flaws_on
+from smg_grpc_servicer.sglang.patches.row_flaws import Flaw, flaws_of_greedy_choices, flaws_on
 
 
 class OnAnotherDevice(torch.Tensor):
@@ -29,4 +29,6 @@ def test_each_row_gets_its_own_flaw(kind, dtype):
     ]
     rows = [[usual] * 500 + [other] + [usual] * 500 for usual, other, _ in cases]
     logits = torch.tensor(rows, dtype=dtype).as_subclass(kind)
-    assert flaws_on(logits).tolist() == [flaw for *_, flaw in cases]
+    expected = [flaw for *_, flaw in cases]
+    assert flaws_on(logits).tolist() == expected
+    assert flaws_of_greedy_choices(logits, logits.argmax(dim=-1)).tolist() == expected

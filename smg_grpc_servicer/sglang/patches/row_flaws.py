@@ -72,11 +72,18 @@ def flaws_on(logits: Any) -> Any:
     import torch
 
     # NaN wins a maximum, so one pass over the logits finds both kinds of row.
-    if logits.is_cpu:
-        # torch would wait for a thread on every core, which takes longer than the pass.
-        best = torch.from_numpy(logits.float().numpy().max(axis=-1))
-    else:
-        best = logits.amax(dim=-1)
+    if not logits.is_cpu:
+        return _flaws_of_maxima(logits.amax(dim=-1))
+    # torch would wait for a thread on every core, which takes longer than the pass.
+    return _flaws_of_maxima(torch.from_numpy(logits.float().numpy().max(axis=-1)))
+
+
+def flaws_of_greedy_choices(logits: Any, tokens: Any) -> Any:
+    """With no pass of our own. Only for a CPU: SGLang's CUDA kernel never chooses a NaN."""
+    return _flaws_of_maxima(logits.gather(-1, tokens.long().unsqueeze(-1)).squeeze(-1))
+
+
+def _flaws_of_maxima(best: Any) -> Any:
     not_finite, no_token_left = Flaw.NOT_FINITE.value, Flaw.NO_TOKEN_LEFT.value
     marked = best.nan_to_num(nan=not_finite, posinf=not_finite, neginf=no_token_left)
     # Finite rows cancel. On a GPU this launches half the kernels that `isfinite` and masks would.

@@ -5,6 +5,7 @@ step's result is processed, every rank reads the same flaws and ends the same re
 batches stay equal.
 """
 
+import functools
 from typing import Any
 
 from smg_grpc_servicer.ipc.work import PROBE_PREFIX, WARMUP_PREFIX
@@ -18,9 +19,10 @@ from smg_grpc_servicer.sglang.patches.row_flaws import (
     can_be_judged,
     defuse,
     flaws_of,
+    flaws_of_greedy_choices,
 )
 from smg_grpc_servicer.sglang.seam import Sglang
-from smg_grpc_servicer.sglang.versions import is_middle_chunk
+from smg_grpc_servicer.sglang.versions import is_all_greedy, is_middle_chunk
 
 _SENDS_EARLY = "emit_decode_output"
 
@@ -52,10 +54,16 @@ def _judge_rows(sgl: Sglang) -> None:
     def judge(
         sample: Any, sampler: Any, logits_output: Any, sampling_info: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if can_be_judged(logits := logits_output.next_token_logits):
-            flaws = defuse(logits, sampling_info.grammars, sampler, is_a_shard=False)
-            setattr(logits_output, FLAWS, Flaws(flaws))
-        return sample(sampler, logits_output, sampling_info, *args, **kwargs)
+        choose = functools.partial(sample, sampler, logits_output, sampling_info, *args, **kwargs)
+        if not can_be_judged(logits := logits_output.next_token_logits):
+            return choose()
+        if logits.is_cpu and not sampling_info.grammars and is_all_greedy(sampling_info):
+            tokens = choose()
+            setattr(logits_output, FLAWS, Flaws(flaws_of_greedy_choices(logits, tokens)))
+            return tokens
+        flaws = defuse(logits, sampling_info.grammars, sampler, is_a_shard=False)
+        setattr(logits_output, FLAWS, Flaws(flaws))
+        return choose()
 
 
 def _relay_between_stages(sgl: Sglang) -> None:

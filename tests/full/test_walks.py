@@ -49,6 +49,13 @@ def paste(commands):
     return subprocess.check_output([*SHELL, "".join(commands)], cwd=ROOT, text=True, timeout=300)
 
 
+def test_the_selftests_page(tmp_path):
+    for command in blocks("docs/selftest.md"):
+        assert "Every check passed." in paste(
+            [f"{command.strip()} --report {tmp_path}/report.json"]
+        )
+
+
 def test_the_readme(tmp_path):
     serve, calls, _own_model, kill, _move = blocks("README.md")
     with first_terminal(serve, tmp_path / "log"):

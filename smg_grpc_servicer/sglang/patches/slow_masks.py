@@ -51,15 +51,14 @@ class _Step:
         self.masks = masks
         # Outlines keeps its masks on the device. A thread has a device and a stream of its own, and
         # work on another stream than the sampler's may end after the sampler has read the masks.
-        self._stream = None if masks.is_cpu else _device_module(masks).current_stream(masks.device)
+        self._stream = None if masks.is_cpu else _accelerator().current_stream(masks.device)
         # Within a step the samples of one constraint share an allowance, or `n` would multiply it.
         self._overspent: defaultdict[object, float] = defaultdict(float)
 
     def take_the_schedulers_stream(self) -> None:
-        # For good: going back would make a context on the thread's first device, which is GPU 0.
+        # And its device, for good: going back would make a context on the thread's first, GPU 0.
         if self._stream is not None:
-            _device_module(self.masks).set_device(self.masks.device)
-            _device_module(self.masks).set_stream(self._stream)
+            _accelerator().set_stream(self._stream)
 
     def time_for(self, grammar: Any) -> float:
         shared = max(0.0, _ALLOWANCE - self._overspent[_text(grammar)])
@@ -232,10 +231,10 @@ def is_given_up(grammar: Any) -> bool:
     return _allowance(grammar) < 0
 
 
-def _device_module(masks: Any) -> Any:
+def _accelerator() -> Any:
     import torch
 
-    return torch.get_device_module(masks.device)
+    return torch.accelerator
 
 
 def _allowance(grammar: Any) -> float:

@@ -54,23 +54,24 @@ def is_scheduler(process):
     return process.name().startswith("sglang::sched")
 
 
+def load_files_of(processes):
+    """SGLang leaves these behind."""
+    paths = {each.path for process in processes for each in process.memory_maps()}
+    return [Path(path) for path in paths if path.startswith("/dev/shm/sglang_loads_")]
+
+
 class Contender(Server):
     def __exit__(self, *exception):
         # The baselines do not all end their children, or remove their files.
         family = self.family() if self.process.poll() is None else []
-        files = {
-            m.path
-            for p in family
-            for m in p.memory_maps()
-            if m.path.startswith("/dev/shm/sglang_loads_")
-        }
+        files = load_files_of(family)
         with contextlib.suppress(subprocess.TimeoutExpired):
             super().__exit__(*exception)
         for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         for path in files:
-            (ROOT / path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def front_end(self):
         return [process for process in self.family() if not is_scheduler(process)]

@@ -10,9 +10,10 @@ import time
 import urllib.request
 
 import aiohttp
+import psutil
 import uvloop
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import Contender, load_files_of
 from benchmarks.load import prompt
 from tests.support.server import ROOT
 from tests.support.waiting import wait_until
@@ -40,6 +41,8 @@ def offline_engine(directory, flags, env):
         subprocess.Popen(command, stderr=log, env=os.environ | env, **pipes) as engine,
     ):
         yield seconds_for
+        for path in load_files_of(psutil.Process(engine.pid).children()):
+            path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

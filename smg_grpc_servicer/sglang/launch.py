@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import signal
 import tempfile
@@ -35,7 +34,7 @@ from smg_grpc_servicer.sglang.patches.prefill_restarts import fail_heartbeats
 from smg_grpc_servicer.sglang.patches.special_tokens import read_special_tokens
 from smg_grpc_servicer.sglang.scheduler_process import SchedulerMain
 from smg_grpc_servicer.sglang.seam import Sglang
-from smg_grpc_servicer.shm.names import semaphore_prefix
+from smg_grpc_servicer.shm.semaphores import name_semaphores_after
 from smg_grpc_servicer.standby.handover import is_standby, wait_for_handover
 from smg_grpc_servicer.standby.importing import resume_collections
 from smg_grpc_servicer.standby.spares import Spares
@@ -94,9 +93,7 @@ def _prepare_process(instance: Instance) -> str:
     version = versions.installed_version()
     versions.warn_if_untested(version)
     logger.info("importing SGLang %s", version)
-    # Names the semaphores in /dev/shm, here and in every process spawned from here.
-    prefix = semaphore_prefix(instance.id, os.getpgrp()).removesuffix("-")
-    multiprocessing.current_process()._config["semprefix"] = f"/{prefix}"  # type: ignore[attr-defined]
+    name_semaphores_after(instance.id)
     weight_cache.name_its_files(instance)
     return version
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError, one_line
 from smg_grpc_servicer.sglang.seam import ImageAttention, Sglang
+from smg_grpc_servicer.shm.semaphores import keep_semaphore_names
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ def unsupported(error: Exception) -> str:
 
 def import_sglang() -> Sglang:
     """Resolve every name now, so that none is found missing after the model has loaded."""
+    keep_semaphore_names()
     found = Sglang(**_resolve_all(Sglang))
     if not hasattr(found.Engine, "_launch_scheduler_processes"):
         raise FatalError(unsupported(AttributeError("no Engine._launch_scheduler_processes")))

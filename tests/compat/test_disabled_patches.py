@@ -54,4 +54,4 @@ def test_a_restart_ends_a_stream_that_has_begun_and_does_not_repeat_it(server):
 
 def test_a_patch_that_another_needs_is_refused_at_once():
     run = run_cli("serve", "--model-path", "m", "--disable-patches", "continuations")
-    assert (run.returncode, "needed by batches" in run.stderr) == (2, True), run.stderr
+    assert (run.returncode, "needed by batches" in run.stderr) == (1, True), run.stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-KERNELS = ["amax", "nan_to_num", "nan_to_num", "sub", "to", "to", "masked_fill_"]
+KERNELS = ["amax", "nan_to_num", "nan_to_num", "sub", "_to_copy", "_to_copy", "masked_fill_"]
 
 
 @pytest.mark.parametrize(

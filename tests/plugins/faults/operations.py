@@ -29,12 +29,9 @@ def list_our_operations():
 
     class Kernels(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            result = operation(*args, **kwargs or {})
-            name = operation.overloadpacket.__name__
-            # `to` counts as a view, since it can be one.
-            if not operation.is_view or (name == "to" and result is not args[0]):
-                note(f"kernel {name}")
-            return result
+            if not operation.is_view:
+                note(f"kernel {operation.overloadpacket.__name__}")
+            return operation(*args, **kwargs or {})
 
     class Transfers(TorchFunctionMode):
         """A CPU does nothing for these, so they never reach the dispatcher."""

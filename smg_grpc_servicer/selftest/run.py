@@ -6,7 +6,6 @@ The two never hold the devices at the same time, since either may need all their
 import asyncio
 import contextlib
 import functools
-import os
 import platform
 import shutil
 import time
@@ -112,7 +111,7 @@ class SelfTest:
             on_loopback(self._settings), weight_cache_mode="off", enable_metrics=False
         )
         instance, offline = Instance.new(settings), Offline(self._logs[1])
-        os.mkdir(instance.runtime_dir, mode=0o700)
+        # Its process removes that too, since either of us may be killed.
         stack.callback(shutil.rmtree, instance.runtime_dir, ignore_errors=True)
         stack.push_async_callback(offline.close)
         try:
@@ -150,7 +149,7 @@ class SelfTest:
 
         self._note("start", await self._attempt("start", start, has_a_limit=False))
         if not server.is_running:
-            if server.last_phase != "warming":
+            if "warm-up" not in self._findings["start"].detail:
                 return None
             self._say("starting again without the warm-up, for the other checks")
             server.settings = msgspec.structs.replace(server.settings, skip_server_warmup=True)

@@ -72,7 +72,7 @@ class Server:
         # Of all its lives, as far as they were seen.
         self.family: set[psutil.Process] = set()
         self.instance_ids: set[str] = set()
-        self.last_phase = ""
+        self._last_phase = ""
         assert settings.health_port
         self._channels = [
             grpc.aio.insecure_channel(settings.address(port), _CHANNEL_OPTIONS)
@@ -116,8 +116,8 @@ class Server:
                     GetStatusRequest(), timeout=_PROBE_SECONDS, metadata=self._metadata
                 )
                 self.instance_ids.add(status.instance_id)
-                if status.phase not in (self.last_phase, "failed"):
-                    self.last_phase = status.phase
+                if status.phase not in (self._last_phase, "failed"):
+                    self._last_phase = status.phase
                     self._say(f"the server is {status.phase}")
                 return status
             await asyncio.sleep(processes.LOOK_EVERY)

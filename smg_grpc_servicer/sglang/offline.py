@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import queue
+import shutil
 import sys
 import tempfile
 import threading
@@ -33,8 +34,12 @@ _ITS_OWN_FILES = ("/dev/shm/sglang_loads_", "/dev/shm/sgl_shm_")
 
 
 class OfflineEngine:
+    runtime_dir: str | None = None
+
     def start(self, described: object) -> Setup:
         instance = self._instance = msgspec.convert(described, Instance)
+        self.runtime_dir = instance.runtime_dir
+        os.mkdir(instance.runtime_dir, mode=0o700)
         version = versions.installed_version()
         cpu_flags = cpu.choose_cpu_flags(arguments.given_flags(instance.settings))
         sgl = self._sgl = versions.import_sglang()
@@ -64,7 +69,7 @@ class OfflineEngine:
         cpu.share_cores(args)
         cpu.turn_compiling_off(args)
         # For its sockets, which it would leave in the temp directory.
-        tempfile.tempdir = self._instance.runtime_dir
+        tempfile.tempdir = self.runtime_dir
         if self._instance.settings.patches["inner_sockets"]:
             args.resolve_once()
             keep_kv_events_local(sgl, args)
@@ -129,15 +134,15 @@ def _answer(output: dict[str, Any], scored: bool) -> Answer:
     return answer
 
 
-def _read_calls(calls: "queue.SimpleQueue[Call]") -> NoReturn:
+def _read_calls(calls: "queue.SimpleQueue[Call]", engine: OfflineEngine) -> NoReturn:
     """On a thread, so that the end of the input is also seen during a load."""
     with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
         for line in lines:
             calls.put(msgspec.json.decode(line, type=Call))
-    _end_everything()
+    _end_everything(engine.runtime_dir)
 
 
-def _end_everything() -> NoReturn:
+def _end_everything(runtime_dir: str | None) -> NoReturn:
     me = psutil.Process()
     family, files = me.children(recursive=True), set()
     for process in (me, *family):
@@ -150,6 +155,8 @@ def _end_everything() -> NoReturn:
                 process.kill()
     for path in files:
         Path(path).unlink(missing_ok=True)
+    if runtime_dir is not None:
+        shutil.rmtree(runtime_dir, ignore_errors=True)
     os._exit(0)
 
 
@@ -157,8 +164,8 @@ def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
-    threading.Thread(target=_read_calls, args=(calls,), daemon=True).start()
     engine = OfflineEngine()
+    threading.Thread(target=_read_calls, args=(calls, engine), daemon=True).start()
     while True:
         call = calls.get()
         try:

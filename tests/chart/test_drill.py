@@ -145,7 +145,8 @@ def test_a_drains_deadline_is_counted_though_the_server_exits(fleet):
     before = leaving.metric("requests_total", outcome="failed")
     with under_load(fleet) as load:
         leaving.process.terminate()
-        assert leaving.wait_exit() == 0
+        # The last scrape has to be Prometheus's.
+        assert leaving.process.wait(20) == 0
         list_workers(fleet.workers, fleet.servers[1:])
     failed = 'max_over_time(smg_servicer_requests_total{pod="a", outcome="failed"}[1h])'
     assert float(fleet.prometheus.query(failed)[0]["value"][1]) - before >= len(load.ids("cut")) > 0

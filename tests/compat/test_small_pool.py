@@ -51,7 +51,9 @@ def test_a_prompt_of_the_advertised_maximum_is_served(server):
 
 
 def test_requests_that_outgrow_the_pool_together_count_their_retractions(servers):
-    streams = [servers[1].stream([token] * 10, 270, stream=False) for token in (5, 6)]
+    # SGLang admits more than fits only if it can hope for an early end.
+    asked = {"stream": False, "sampling": {"ignore_eos": False}}
+    streams = [servers[1].stream([token] * 10, 270, **asked) for token in (5, 6)]
     assert [completes(each)[0].completion_tokens for each in streams] == [270, 270]
     wait_until(lambda: servers[1].metric("retractions_total") == 1)
 

@@ -220,6 +220,19 @@ def test_hidden_states_are_right_or_refused(server, expected):
         assert torch.allclose(states, wanted, atol=1e-2)
 
 
+def test_resume_goes_on_from_any_chunk_and_sees_an_end_among_accepted_tokens(server, expected):
+    server.wait_weights_id()
+    for sampling in ({}, STOPS | {"stop_token_ids": [expected[40]]}):
+        request = generate_request(PROMPT, 60, sampling=sampling)
+        whole = list(server.stub.Generate(request))
+        for cut in {*range(1, len(whole), 5), len(whole) - 1}:
+            joined = [*whole[:cut], *resume(server, request, whole[:cut])]
+            assert streamed_tokens(joined) == streamed_tokens(whole)
+            ends = [(c.output_ids, c.matched_token_id) for c in completes([*joined, *whole])]
+            assert ends[0] == ends[1]
+
+
+# Last, since it leaves other weights.
 def test_an_update_a_pause_and_a_crash(server, expected, tmp_path):
     def turn_the_head(tensors):
         return tensors | {"lm_head.weight": tensors["lm_head.weight"].roll(1, 0)}
@@ -256,15 +269,3 @@ def test_an_update_a_pause_and_a_crash(server, expected, tmp_path):
     stays_live_until_read(server, readers, 200)
     assert outputs(readers) == undisturbed
     assert server.metric("requests_quarantined_total") == 0
-
-
-def test_resume_goes_on_from_any_chunk_and_sees_an_end_among_accepted_tokens(server, expected):
-    server.wait_weights_id()
-    for sampling in ({}, STOPS | {"stop_token_ids": [expected[40]]}):
-        request = generate_request(PROMPT, 60, sampling=sampling)
-        whole = list(server.stub.Generate(request))
-        for cut in {*range(1, len(whole), 5), len(whole) - 1}:
-            joined = [*whole[:cut], *resume(server, request, whole[:cut])]
-            assert streamed_tokens(joined) == streamed_tokens(whole)
-            ends = [(c.output_ids, c.matched_token_id) for c in completes([*joined, *whole])]
-            assert ends[0] == ends[1]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import itertools
 import json
 import os
@@ -161,7 +162,16 @@ class Server:
         return self
 
     def wait_exit(self, timeout=20):
-        return self.process.wait(stretched(timeout))
+        """A test's earlier scrapes can make it wait for one more, as for Prometheus."""
+
+        def has_exited():
+            if "for a last scrape" in self.log:
+                with contextlib.suppress(OSError, http.client.HTTPException):
+                    self.scrape()
+            return self.process.poll() is not None
+
+        wait_until(has_exited, timeout, "the server's exit")
+        return self.process.returncode
 
     def check(self, service, address=None):
         return check_health(address or self.health_address, service)

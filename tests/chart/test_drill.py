@@ -153,9 +153,11 @@ def test_a_drains_deadline_is_counted_though_the_server_exits(fleet):
 
 
 def test_a_freeze_pages_for_its_callers_who_gave_up(fleet):
-    # Only a stream that has begun stays on a stalled replica.
-    server, streams = fleet.servers[1], [("", {})]
-    with under_load(fleet, replicas=1, kinds=streams) as load, server.frozen("scheduler"):
+    # Only a stream that has begun stays on a stalled replica. None may be at its last token.
+    server, kinds = fleet.servers[1], [("", {"max_tokens": 1}), *[("", {})] * 29]
+    with under_load(fleet, replicas=1, kinds=kinds) as load, contextlib.ExitStack() as freeze:
+        wait_until(lambda: server.status().requests_in_flight >= 28)
+        freeze.enter_context(server.frozen("scheduler"))
         thaw_at = time.monotonic() + FREEZE
         expected = {"SmgServicerNoReadyReplica", "SmgServicerAvailabilityBurnFast"}
         wait_until(lambda: symptoms(fleet) == expected and time.monotonic() > thaw_at, 2 * FREEZE)

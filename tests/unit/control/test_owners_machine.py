@@ -159,6 +159,22 @@ class Owners(RuleBasedStateMachine):
         if is_hashed:
             self.world.look_at_the_disk()
 
+    # Chance alone seldom puts the three steps of the next two rules in a row.
+    @is_warm
+    @rule(folder=st.sampled_from(FOLDERS), mode=MODES)
+    def pause_while_an_update_waits_for_a_stream(self, folder, mode):
+        self.request(None)
+        self.update(folder, {}, 50)
+        if self.world.lifecycle.run.is_warm:
+            self.ask_for_a_pause(mode, 50)
+
+    @is_warm
+    @rule(number=st.integers(0, 3), is_hashed=st.booleans(), times=st.integers(1, 2))
+    def served_files_change_under_a_stream_and_the_engine_fails(self, number, is_hashed, times):
+        self.request(None)
+        self.write_over(self.world.wanted.weights.files.folder, number, is_hashed)
+        self.engine_fails("crash", times, 50)
+
     @rule(is_on=st.booleans())
     def cordon(self, is_on):
         self.is_cordoned = is_on

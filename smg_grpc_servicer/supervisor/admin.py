@@ -166,6 +166,8 @@ class Admin:
             raise RequestError("DEADLINE_EXCEEDED", f"cordoned, but {left}")
         if not wanted.cordon:
             raise cannot("the server was uncordoned before it was empty")
+        # Or `status` could still show the last requests.
+        self._publish()
         return Result(message="cordoned, and empty")
 
     async def _restart_engine(self) -> Result:

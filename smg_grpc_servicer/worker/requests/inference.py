@@ -179,7 +179,9 @@ class Inference:
                 raise blamed(fingerprint(work))
             stream = self._open(work, past, can_wait=kept is not None)
             stream.kept, stream.ticket = kept, headers.ticket
-            stream.is_resumable = not why_not_continuable(work, self.facts)
+            stream.is_resumable = not (
+                kept.obstacle if kept else why_not_continuable(work, self.facts)
+            )
             # The manager has them now, and a stream can last for minutes.
             work.input_ids, work.images = [], None
             try:

@@ -1,6 +1,7 @@
 """One request in a worker, and the output that has gathered for each of its samples."""
 
 import asyncio
+import functools
 import math
 import time
 from array import array
@@ -15,6 +16,11 @@ from smg_grpc_servicer.proto.streams_pb2 import ResponseWeights
 from smg_grpc_servicer.recovery.attempts import Attempt, made_by
 from smg_grpc_servicer.worker.requests.kept import Kept
 from smg_grpc_servicer.worker.requests.past import Past, PastSample
+
+
+@functools.lru_cache
+def _note_of(weights_id: str) -> bytes:
+    return ResponseWeights(weights_id=weights_id).SerializeToString()
 
 
 class Sample:
@@ -147,7 +153,7 @@ class Stream:
         weights_id = gate.weights_ids.get(self.lora_id or "", "") if self.is_resumable else ""
         if weights_id != self.weights_id:
             self.weights_id = weights_id
-            self.weights_note = ResponseWeights(weights_id=weights_id).SerializeToString()
+            self.weights_note = _note_of(weights_id)
 
     def token_counts(self) -> list[int]:
         return [len(sample.tokens) for sample in self.samples if sample.finish is None]

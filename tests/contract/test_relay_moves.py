@@ -236,8 +236,9 @@ def test_a_stream_past_the_memory_bound_goes_on_unprotected(fleet):
     relay, first, _ = fleet("--max-kept-mib", 1)
     wordy = {"return_logprob": True, "top_logprobs_num": 1000}
     small, large = under_way(relay, [{}, wordy], 400)
-    (ending,) = under_way(relay, [wordy], 200)
-    assert_whole([ending], 200)
+    # At 5 kB a token, this one is past the bound even if the other has left all its room.
+    (ending,) = under_way(relay, [wordy], 220)
+    assert_whole([ending], 220)
     relay.wait_count(2, "streams_unprotected_total")
     assert relay.metric("kept_bytes") < 1 << 20
     first.kill_whole()

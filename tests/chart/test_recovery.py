@@ -22,7 +22,8 @@ def test_an_engine_that_fails_on_its_own_raises_the_alert_on_its_node(tmp_path):
         pod.wait_ready()
         wait_until(lambda: prometheus.query("count_over_time(up[1m]) >= 2"), 30)
         assert failure(pod.stream, [1] * 200)[0] == "UNAVAILABLE"
-        assert pod.wait_exit() == 3
+        # The last scrape has to be Prometheus's.
+        assert pod.process.wait(30) == 3
         wait_until(lambda: "SmgServicerNodeSuspected" in prometheus.firing())
         assert prometheus.query('ALERTS{alertname="SmgServicerNodeSuspected", node="node-a"}')
 

@@ -7,6 +7,7 @@ from smg_grpc_servicer.selftest.findings import CheckError, DoesNotApplyError, F
 from smg_grpc_servicer.selftest.processes import LOOK_EVERY, survivors
 from smg_grpc_servicer.selftest.subject import Subject
 from smg_grpc_servicer.shm.names import SHM_DIR
+from smg_grpc_servicer.shm.sweep import instance_files
 
 # Less than the smallest CUDA context.
 _SLACK_MIB = 128
@@ -20,7 +21,7 @@ async def memory(subject: Subject) -> Finding:
     await server.stop()
     if left := await survivors(server.family, _SECONDS_TO_GIVE_BACK):
         raise CheckError(f"processes outlived the server: {', '.join(p.name() for p in left)}")
-    if files := [path.name for id_ in server.instance_ids for path in SHM_DIR.glob(f"*{id_}*")]:
+    if files := [path.name for id_ in server.instance_ids for path in instance_files(id_)]:
         raise CheckError(f"the server left files in {SHM_DIR}: {', '.join(files)}")
     if subject.args["device"] == "cpu":
         return passed(f"none of its {len(server.family)} processes is left, and no shared memory")

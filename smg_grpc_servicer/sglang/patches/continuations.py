@@ -14,7 +14,7 @@ from typing import Any
 
 from smg_grpc_servicer.errors import FatalError
 from smg_grpc_servicer.sglang.patches.patching import replace, require, wrap
-from smg_grpc_servicer.sglang.patches.slow_masks import accept_within_allowance
+from smg_grpc_servicer.sglang.patches.slow_masks import accept_tokens, accept_within_allowance
 from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.sglang.versions import unsupported
 
@@ -35,7 +35,7 @@ def as_return_address(tokens: list[int], *, is_new: bool) -> str:
 
 
 def accept_continuations(sgl: Sglang, *, bounds_grammar_time: bool) -> None:
-    accept = accept_within_allowance if bounds_grammar_time else _accept
+    accept = accept_within_allowance if bounds_grammar_time else accept_tokens
     require(sgl.Req, "reset_for_retract")
     require(sgl.SchedulerBatchResultProcessor, "_maybe_update_reasoning_tokens")
 
@@ -75,11 +75,6 @@ def accept_continuations(sgl: Sglang, *, bounds_grammar_time: bool) -> None:
     @wrap(sgl.Scheduler, "_abort_on_queued_limit")
     def unless_continued(abort: Any, scheduler: Any, req: Any) -> Any:
         return (req.smg_earlier_tokens is None or req.smg_is_new) and abort(scheduler, req)
-
-
-def _accept(grammar: Any, tokens: list[int]) -> None:
-    for token in tokens:
-        grammar.accept_token(token)
 
 
 def _rebuild(

@@ -212,17 +212,22 @@ def _bound_tree_mask_time(module: Any, function: str) -> None:
         return masks, grammar
 
 
+def accept_tokens(grammar: Any, tokens: list[int]) -> None:
+    for token in tokens:
+        grammar.accept_token(token)
+
+
 def accept_within_allowance(grammar: Any, tokens: list[int]) -> None:
     """A continued request's earlier tokens. Raises ValueError for one that the grammar forbids."""
     import torch
 
-    def accept(group: list[int]) -> None:
-        for token in group:
-            grammar.accept_token(token)
-
     def accept_all(timed: Callable[[Callable[[], None]], None]) -> None:
         for start in range(0, len(tokens), _TOKENS_FOR_A_MASK):
-            timed(functools.partial(accept, tokens[start : start + _TOKENS_FOR_A_MASK]))
+            timed(
+                functools.partial(
+                    accept_tokens, grammar, tokens[start : start + _TOKENS_FOR_A_MASK]
+                )
+            )
 
     _FOR_EARLIER_TOKENS.build(_Step([_Job(grammar, accept_all)], torch.empty(0)))
 

@@ -59,11 +59,11 @@ test-compat: install
 		'-m "not patient and not long" tests/compat' -- $(ARGS)
 
 # The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts. The docs'
-# walks run real models with every core.
-WALKS := tests/full/test_walks.py
-test-full: install
-	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile --ignore $(WALKS) tests/full' \
-		$(WALKS) '-m long tests/compat' -- $(ARGS)
+# walks run real models with every core, and the drill's Prometheus must not miss a beat.
+SINGLY := tests/full/test_walks.py tests/full/test_relayed_drill.py
+test-full: install deploy-tools
+	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile $(SINGLY:%=--ignore %) tests/full' \
+		'$(SINGLY)' '-m long tests/compat' -- $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,6 +14,7 @@ from benchmarks.contenders import OURS
 from benchmarks.load import metered, microseconds_of, resident_mib, run_streams
 from benchmarks.pairs import ratio_and_noise
 from tests.support.models import CPU_FLAGS
+from tests.support.quick_starts import models_other_than
 from tests.support.server import ROOT
 
 TURNS_A_ROUND = 4
@@ -57,7 +58,7 @@ def _install(source, folder):
 @contextlib.contextmanager
 def _running(folder, directory):
     # The folder comes before this environment's own install of the package.
-    env = {"PYTHONPATH": str(folder), "SGLANG_DISABLED_MODEL_ARCHS": contenders.other_models()}
+    env = {"PYTHONPATH": str(folder), "SGLANG_DISABLED_MODEL_ARCHS": models_other_than("gpt2")}
     flags = (*CPU_FLAGS, *contenders.tiny_model(), "--engine-restarts", 9, "--standby", "on")
     options = {"command": (folder / "bin" / "smg-servicer", "serve"), "env": env, "cwd": directory}
     print(f"starting: {folder.name}", flush=True)

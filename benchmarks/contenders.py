@@ -1,7 +1,6 @@
 """Starts our server and the baselines, each from a virtual environment of its own."""
 
 import contextlib
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -123,9 +122,3 @@ def in_turns(contenders, rounds, title):
 
 def tiny_model():
     return ("--model-path", tiny_gpt2(), "--max-total-tokens", 32768)
-
-
-def other_models():
-    """Importing them would take a fifth of each start, and the same for every side."""
-    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    return ",".join(path.stem for path in models.glob("*.py") if path.stem != "gpt2")

@@ -19,6 +19,7 @@ from benchmarks import contenders, sglangs_own
 from benchmarks.contenders import HTTP, OFFLINE, OURS, OURS_NEWEST
 from benchmarks.load import run_streams
 from tests.support.models import CPU_FLAGS
+from tests.support.quick_starts import models_other_than
 from tests.support.server import ROOT
 
 MEASURE = "tokens/s, scheduler on its own core"
@@ -90,7 +91,7 @@ def _environment(meter):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(ROOT / "benchmarks" / "step_meter"),
         "STEP_METER": str(meter),
-        "SGLANG_DISABLED_MODEL_ARCHS": contenders.other_models(),
+        "SGLANG_DISABLED_MODEL_ARCHS": models_other_than("gpt2"),
     }
 
 

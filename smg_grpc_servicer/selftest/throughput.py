@@ -1,6 +1,5 @@
 """The check of how much of the engine's own speed reaches a client."""
 
-import statistics
 from collections.abc import Awaitable, Callable
 
 from smg_grpc_servicer.selftest.findings import Comparison, Finding
@@ -10,7 +9,7 @@ _LEAST_SHARE = 0.5
 # Requests at once, and tokens for each.
 _ON_A_CPU, _ON_AN_ACCELERATOR = (16, 16), (256, 128)
 _PROMPT_TOKENS = 16
-_ROUNDS = 3
+_ROUNDS = 4
 
 
 async def throughput(subject: Subject) -> Comparison:
@@ -19,13 +18,12 @@ async def throughput(subject: Subject) -> Comparison:
     streams, count = min(streams, subject.most_at_once), subject.tokens_that_fit(count)
     rounds = [
         subject.new_prompts(streams, _PROMPT_TOKENS, f"throughput {number}")
-        for number in range(1 + _ROUNDS)
+        for number in range(_ROUNDS)
     ]
 
     async def tokens_a_second(time: Callable[[list[list[int]], int], Awaitable[float]]) -> float:
-        # The first round may compile kernels.
-        _, *seconds = [await time(prompts, count) for prompts in rounds]
-        return streams * count / statistics.median(seconds)
+        # The quickest round, since a kernel's compile or a busy neighbour slows only some.
+        return streams * count / min([await time(prompts, count) for prompts in rounds])
 
     await subject.server.wait_for_standby()
     ours = await tokens_a_second(subject.server.client.time)

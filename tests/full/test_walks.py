@@ -1,11 +1,15 @@
-"""The README's walk and the tutorial, each pasted whole. They take the default ports."""
+"""The docs' commands, pasted as a reader would. They take the default ports."""
 
 import contextlib
+import json
 import os
 import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
+from tests.support.models import retrained, tiny_llama
 from tests.support.server import ROOT
 from tests.support.waiting import POLL_OF_A_START, wait_until
 
@@ -83,3 +87,47 @@ def test_the_tutorial(tmp_path):
     assert "stalled" in printed
     assert "the same story" in printed
     assert "requests_resumed_total 1.0" in printed
+
+
+def filled(commands, placeholders):
+    """With the environment activated, as the pages for operators take it to be."""
+    for placeholder, value in placeholders.items():
+        assert placeholder in commands
+        commands = commands.replace(placeholder, str(value))
+    return f'PATH="{Path(sys.executable).parent}:$PATH"\n{commands}'
+
+
+def test_the_pages_for_operators(tmp_path):
+    model, traces = tiny_llama(), tmp_path / "traces"
+    serve = f"SGLANG_TORCH_PROFILER_DIR={traces} smg-servicer serve {model} --enable-lora"
+    serve += " --max-lora-rank 8 --lora-target-modules o_proj --open-admin on"
+    cordon, update, adapters, profile = blocks("docs/operating.md")
+    router, relabel, _register = blocks("docs/router.md")
+    [attach], [statuses] = blocks("docs/workers.md"), blocks("docs/health.md")
+
+    def run(commands, **placeholders):
+        return paste([filled(commands, placeholders)])
+
+    def workers():
+        return json.loads(run("curl -sf 127.0.0.1:8000/workers"))["workers"]
+
+    with first_terminal(filled(serve, {}), tmp_path / "log"):
+        # The one that watches never ends.
+        assert "readiness" in run(re.sub(r".*--watch.*\n", "", statuses))
+        run(cordon + blocks("docs/logs.md")[0])
+        run(adapters, **{"/adapters/support-v2": f"{model}/adapter"})
+        run(profile + "smg-servicer generate --max-tokens 30 Hello")
+        wait_until(lambda: list(traces.glob("slow-decode/*")))
+        assert 'method="Generate"' in (tmp_path / "log").read_text()
+
+        pid = "$(smg-servicer status --pids supervisor)"
+        with first_terminal(filled(attach, {"PID": pid}), tmp_path / "attached", ""):
+            wait_until(lambda: len(run("smg-servicer status --pids worker").split()) == 2, 60)
+
+        on_loopback = f"--model-path {model} --host 127.0.0.1 --prometheus-host 127.0.0.1"
+        start = filled(router, {"--model-path M": on_loopback})
+        with first_terminal(start, tmp_path / "router", ""):
+            run("until curl -sf -o /dev/null 127.0.0.1:8000/readiness; do sleep 1; done")
+            run(update, **{"/checkpoints/step-200": retrained(model, tmp_path / "step-200")})
+            run(relabel, ROUTER="127.0.0.1:8000", ID=workers()[0]["id"])
+            wait_until(lambda: workers()[0]["labels"]["weight_version"] == "200")

@@ -13,13 +13,16 @@ MODULES = (
 )
 
 
+def models_other_than(*modules):
+    """For SGLANG_DISABLED_MODEL_ARCHS. Importing them takes a fifth of each start."""
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    return ",".join(path.stem for path in models.glob("*.py") if path.stem not in modules)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def spare_the_cores():
-    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    others = [path.stem for path in models.glob("*.py") if path.stem not in MODULES]
     with pytest.MonkeyPatch.context() as patch:
-        # Importing them takes a fifth of each start.
-        patch.setenv("SGLANG_DISABLED_MODEL_ARCHS", ",".join(others))
+        patch.setenv("SGLANG_DISABLED_MODEL_ARCHS", models_other_than(*MODULES))
         # Several servers share the cores, and a model's threads would spin between its steps.
         patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
         # It would import beside every test. Those that restart from one ask for it.

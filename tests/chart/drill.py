@@ -52,11 +52,12 @@ def running_fleet(directory, relay_flags=None):
     workers, servers, relay = directory / "workers.json", [], None
     with contextlib.ExitStack() as stack:
         for each in (objects, others):
-            server = ScriptedContainer(directory, *pod_templates(each), script={"step_time": 0.02})
+            [template] = pod_templates(each)
+            server = ScriptedContainer(directory, template, shift=0, script={"step_time": 0.02})
             servers.append(stack.enter_context(server))
             copy_tokenizer(distilgpt2(), server.model)
         for server in servers:
-            server.wait_ready()
+            server.wait_ready().wait_weights_id()
         if relay_flags is None:
             list_workers(workers, servers)
         else:

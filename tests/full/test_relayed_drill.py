@@ -39,6 +39,7 @@ def test_a_schedulers_crash_costs_no_request(fleet):
 
 def test_a_replica_that_is_killed_whole_costs_no_request(fleet):
     with under_load(fleet):
+        wait_until(lambda: fleet.servers[0].status().requests_in_flight >= 5, 30)
         fleet.servers[0].kill_whole()
         wait_until(lambda: fleet.relay.metric("streams_moved_total", cause="lost"))
     assert (fleet.counts[-1], symptoms(fleet)) == ((0, 0), set())

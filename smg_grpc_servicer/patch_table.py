@@ -46,6 +46,7 @@ OPTIONAL = {
         ("sampling_guard",),
     ),
     "trials": Patch("new weights cannot be tried, so weight updates are refused"),
+    "unpinned_adapters": Patch("on a CPU, a server with adapters does not start"),
     "vision_models": Patch(
         "answers of Gemma 3 about images, and of Llama 4 on a CPU, can be wrong"
     ),

@@ -12,6 +12,7 @@ NO_COMPILER = "TORCHDYNAMO_DISABLE"
 _DEFAULTS: dict[str, list[str]] = {
     "--device": ["cpu"],
     "--attention-backend": ["torch_native"],
+    "--lora-backend": ["torch_native"],
     "--dtype": ["float32"],
     "--max-total-tokens": ["8192"],
     "--disable-custom-all-reduce": [],

@@ -23,11 +23,13 @@ import psutil
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.instance import Instance
 from smg_grpc_servicer.ipc.offline import TOP_LOGPROBS, Answer, Call, Reply, Setup
+from smg_grpc_servicer.settings import Settings
 from smg_grpc_servicer.sglang import arguments, cpu, versions
 from smg_grpc_servicer.sglang.patches.inner_sockets import (
     keep_inner_sockets_local,
     keep_kv_events_local,
 )
+from smg_grpc_servicer.sglang.patches.unpinned_adapters import leave_adapters_unpinned
 
 # The Engine leaves these behind. Other files that it maps may belong to a shared store.
 _ITS_OWN_FILES = ("/dev/shm/sglang_loads_", "/dev/shm/sgl_shm_")
@@ -70,10 +72,12 @@ class OfflineEngine:
         cpu.turn_compiling_off(args)
         # For its sockets, which it would leave in the temp directory.
         tempfile.tempdir = self.runtime_dir
-        if self._instance.settings.patches["inner_sockets"]:
+        settings = self._instance.settings
+        if settings.patches["inner_sockets"]:
             args.resolve_once()
             keep_kv_events_local(sgl, args)
-            sgl.Engine.run_scheduler_process_func = staticmethod(_run_on_loopback)
+        run = functools.partial(_run_scheduler, settings)
+        sgl.Engine.run_scheduler_process_func = staticmethod(run)
         self._engine = sgl.Engine(server_args=args)
 
     def complete(self, prompts: list[list[int]], count: int, scored: bool) -> list[Answer]:
@@ -107,11 +111,15 @@ class OfflineEngine:
         )
 
 
-def _run_on_loopback(server_args: Any, *args: Any, **kwargs: Any) -> None:
-    """The one patch that the reference has. It changes no arithmetic."""
+def _run_scheduler(settings: Settings, server_args: Any, *rest: Any, **options: Any) -> None:
+    """With the only patches that the reference has. They change no arithmetic."""
     sgl = versions.import_sglang()
-    keep_inner_sockets_local(sgl.resolving_view(server_args))
-    sgl.run_scheduler_process(server_args, *args, **kwargs)
+    args = sgl.resolving_view(server_args)
+    if settings.patches["inner_sockets"]:
+        keep_inner_sockets_local(args)
+    if settings.patches["unpinned_adapters"]:
+        leave_adapters_unpinned(args)
+    sgl.run_scheduler_process(server_args, *rest, **options)
 
 
 def _gpu_names() -> list[str]:

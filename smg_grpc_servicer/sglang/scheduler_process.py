@@ -32,6 +32,7 @@ from smg_grpc_servicer.sglang.patches.slow_masks import bound_mask_time
 from smg_grpc_servicer.sglang.patches.special_tokens import tell_special_tokens
 from smg_grpc_servicer.sglang.patches.speculation import guard_speculation
 from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
+from smg_grpc_servicer.sglang.patches.unpinned_adapters import leave_adapters_unpinned
 from smg_grpc_servicer.sglang.patches.vision_models import mend_vision_model
 from smg_grpc_servicer.sglang.patches.weight_updates import guard_updates
 from smg_grpc_servicer.sglang.seam import Sglang
@@ -124,3 +125,5 @@ def patch_scheduler(
         record_batches(sgl, args.pp_size, lambda: open_record(instance, dp_rank))
     if is_on["adapter_trial"] and args.enable_lora:
         try_adapters_at_load()
+    if is_on["unpinned_adapters"]:
+        leave_adapters_unpinned(args)

@@ -25,7 +25,7 @@ TOKENS = 5
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ("--model-path", tiny_qwen_vl(), "--tp-size", 2, "--mm-attention-backend", "sdpa")
+    flags = ("--model-path", tiny_qwen_vl(), "--tp-size", 2)
     flags += ("--warmup-features", "on", "--open-admin", "on", "--standby", "off")
     with Server(
         tmp_path_factory.mktemp("vision"),

@@ -11,7 +11,6 @@ from smg_grpc_servicer.errors import RequestError
 from smg_grpc_servicer.ipc import calls
 from tests.support.calls import completes, failure
 from tests.support.checkpoints import checkpoint, renamed
-from tests.support.faults import PLUGINS
 from tests.support.models import greedy_reference, reference_model, tiny_llama
 from tests.support.server import Server
 
@@ -22,16 +21,14 @@ PROMPT = [11, 222, 3333, 44]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     command = (Path(sys.executable).with_name("sglang"), "serve", "--model-type", "smg")
-    flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--lora-backend", "torch_native")
+    flags = ("--lora-paths", f"first={tiny_llama()}/adapter")
     flags += ("--max-loaded-loras", 2, "--max-loras-per-batch", 2, "--open-admin", "on")
-    env = {"PYTHONPATH": str(PLUGINS / "unpinned")}
     with Server(
         tmp_path_factory.mktemp("lora"),
         "--model-path",
         tiny_llama(),
         *flags,
         command=command,
-        env=env,
     ) as server:
         yield server.wait_ready()
 

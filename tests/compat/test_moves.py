@@ -70,12 +70,12 @@ def running(tmp_path_factory, adapter):
     flags = (
         *("--model-path", tiny_qwen3_vl(), "--served-model-name", MODEL),
         *("--drain-timeout", DRAIN, "--reasoning-parser", "deepseek-r1"),
-        *("--lora-paths", f"later={adapter}", "--lora-backend", "torch_native"),
+        *("--lora-paths", f"later={adapter}"),
         "--enable-return-hidden-states",
     )
 
     def launch(port):
-        options = {"plugins": ["unpinned"], "env": {"OMP_NUM_THREADS": "1"}, "port": port}
+        options = {"env": {"OMP_NUM_THREADS": "1"}, "port": port}
         return FaultyServer(directory, *flags, "--port", port, **options)
 
     with Fleet(directory, launch) as fleet:

@@ -55,11 +55,11 @@ def started(directory):
         *("--model-path", tiny_llama(), "--served-model-name", "tiny", "--engine-restarts", 20),
         *("--open-admin", "on", "--standby", "on"),
         *("--stall-timeout", STALL, "--hang-timeout", HANG, "--reasoning-parser", "deepseek-r1"),
-        *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", 8),
+        *("--enable-lora", "--max-lora-rank", 8),
         *("--lora-target-modules", "o_proj", "--enable-return-hidden-states", "--enable-metrics"),
     )
     # For speed: the model's threads would spin while a standby imports on their cores.
-    options = {"plugins": ["unpinned"], "env": {"OMP_NUM_THREADS": "1"}}
+    options = {"env": {"OMP_NUM_THREADS": "1"}}
     with FaultyServer(directory, *flags, **options) as server:
         adapter = pb.LoadLoRAAdapterRequest(
             lora_id="later", lora_name="later", lora_path=f"{tiny_llama()}/adapter"

@@ -14,7 +14,7 @@ import pytest
 from smg_grpc_servicer.selftest.run import CHECKS
 from smg_grpc_servicer.selftest.subject import TEXTS
 from tests.support.faults import PLUGINS
-from tests.support.models import distilgpt2, lively_gpt2, tiny_bert
+from tests.support.models import distilgpt2, lively_gpt2, tiny_bert, tiny_llama
 from tests.support.server import CLI, is_running, run_cli
 from tests.support.waiting import POLL_OF_A_START, wait_until
 
@@ -102,6 +102,13 @@ def test_an_embedding_model_gets_the_checks_that_apply(tmp_path):
     run = selftest(tmp_path, tiny_bert(), "--is-embedding", "--stall-timeout", 2)
     applying = dict.fromkeys(("start", "prefill", "freeze", "kill", "memory"), "passed")
     assert (run.code, run.results) == (0, dict.fromkeys(CHECKS, "does not apply") | applying)
+
+
+@pytest.mark.long
+def test_the_offline_engine_starts_with_an_adapter_too(tmp_path):
+    flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--only", "tokens")
+    run = selftest(tmp_path, tiny_llama(), *flags)
+    assert (run.code, run.results) == (0, {"start": "passed", "tokens": "passed"})
 
 
 @pytest.mark.long

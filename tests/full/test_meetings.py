@@ -27,10 +27,10 @@ class RealRig(meetings.Rig):
             *("--model-path", self.start_folder, "--engine-restarts", 20, "--standby", "on"),
             *("--control-timeout", 5, "--drain-delay", self.drain_delay, "--enable-metrics"),
             *("--max-queued-requests", 2, "--chunked-prefill-size", 16),
-            *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", 8),
+            *("--enable-lora", "--max-lora-rank", 8),
             *("--lora-target-modules", "o_proj"),
         )
-        options = {"plugins": ["unpinned"], "env": {"OMP_NUM_THREADS": "1"}}
+        options = {"env": {"OMP_NUM_THREADS": "1"}}
         server = FaultyServer(directory, *flags, always={"step_time": 0.02}, **options)
         self.server = running.enter_context(server).wait_ready()
 

@@ -27,7 +27,7 @@ CASES = {
 
 @pytest.mark.parametrize(("model", "chunk", "flags"), CASES.values(), ids=CASES)
 def test_images_give_the_answers_of_transformers(tmp_path, model, chunk, flags):
-    flags += ("--enable-multimodal", "--mm-attention-backend", "sdpa", "--engine-restarts", 0)
+    flags += ("--enable-multimodal", "--engine-restarts", 0)
     with Server(
         tmp_path, "--model-path", model(), "--chunked-prefill-size", chunk, *flags
     ) as server:

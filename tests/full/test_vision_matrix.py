@@ -49,8 +49,13 @@ FAMILIES = (
     ),
 )
 PLAIN_LAYERS = {"PYTHONPATH": f"{ROOT}:{PLUGINS / 'plain_layers'}"}
-FLAGS = ("--enable-multimodal", "--mm-attention-backend", "sdpa")
-FLAGS += ("--limit-mm-data-per-request", '{"image": 2}', "--engine-restarts", 0)
+FLAGS = (
+    "--enable-multimodal",
+    "--limit-mm-data-per-request",
+    '{"image": 2}',
+    "--engine-restarts",
+    0,
+)
 
 
 @pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family.name)

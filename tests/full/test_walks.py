@@ -45,7 +45,8 @@ def first_terminal(command, log, awaited="a standby is ready"):
         wait_until(has_said_it, 300, slowest_poll=POLL_OF_A_START)
         yield
     finally:
-        os.killpg(terminal.pid, signal.SIGINT)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(terminal.pid, signal.SIGINT)
         terminal.wait(90)
 
 

@@ -14,7 +14,7 @@ import msgspec
 from smg_grpc_servicer.errors import one_line
 from smg_grpc_servicer.ipc.facts import EngineFacts, SeriesLayout, Tracing, Vision
 from smg_grpc_servicer.ipc.files import Files
-from smg_grpc_servicer.limits.kv_pool import longest_sequence
+from smg_grpc_servicer.limits.kv_pool import less_the_decode_reserve, longest_sequence
 from smg_grpc_servicer.limits.preferred import check_preferred, parse_preferred
 from smg_grpc_servicer.sglang import llama4_tower, versions
 from smg_grpc_servicer.sglang.checkpoint_config import ServedConfig
@@ -209,6 +209,8 @@ class Model:
         # Where the cache is sharded over ranks, it holds more than one rank reports.
         pool = max(scheduler_info["max_total_num_tokens"], prompt)
         sequence = longest_sequence(pool, self.args.page_size or 1)
+        if self.args.disaggregation_mode == "decode":
+            sequence = less_the_decode_reserve(sequence, self.args.num_reserved_decode_tokens)
         if self.args.speculative_algorithm:
             # A draft reaches past the last token. The cache holds that of the next step too.
             drafted = max(

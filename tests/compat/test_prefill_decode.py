@@ -57,7 +57,9 @@ def test_both_warm_up_and_answer_probes(pair):
     for server in (pair.prefill, pair.decode):
         wait_until(lambda s=server: s.metric("health_signals_total", kind="request_backed") >= 2)
         assert failure(server.stream)[0] == "INVALID_ARGUMENT"
-        assert "repetition penalty" in server.status().warmup.workers[0].steps_run
+        warmup = server.status().warmup.workers[0]
+        assert {"repetition penalty", "grammar"} <= set(warmup.steps_run)
+        assert warmup.steps_skipped == []
     with urllib.request.urlopen(f"http://127.0.0.1:{pair.port}/health", timeout=5) as response:
         assert response.status == 200
 

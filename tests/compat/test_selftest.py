@@ -105,6 +105,13 @@ def test_an_embedding_model_gets_the_checks_that_apply(tmp_path):
 
 
 @pytest.mark.long
+def test_every_check_passes_in_16_bits_on_two_ranks(tmp_path):
+    flags = ("--dtype", "bfloat16", "--dp-size", 2, "--stall-timeout", 4)
+    run = selftest(tmp_path, tiny_llama(), *flags)
+    assert (run.code, run.results) == (0, dict.fromkeys(("start", *CHECKS), "passed"))
+
+
+@pytest.mark.long
 def test_the_offline_engine_starts_with_an_adapter_too(tmp_path):
     flags = ("--lora-paths", f"first={tiny_llama()}/adapter", "--only", "tokens")
     run = selftest(tmp_path, tiny_llama(), *flags)

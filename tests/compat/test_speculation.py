@@ -32,14 +32,17 @@ def target():
     return f"{guessable_llama()}/target"
 
 
-def speculating(directory, algorithm, *flags, branches=1, **options):
-    flags += ("--model-path", target(), "--speculative-algorithm", algorithm)
+def speculating(directory, algorithm, *further, branches=1, **options):
+    flags = ("--model-path", target(), "--speculative-algorithm", algorithm)
     flags += ("--speculative-num-draft-tokens", 3 + branches)
     if algorithm != "NGRAM":
         flags += ("--speculative-draft-model-path", f"{guessable_llama()}/{algorithm.lower()}")
         flags += ("--speculative-num-steps", 3, "--speculative-eagle-topk", branches)
     flags += ("--stall-timeout", STALL, "--max-total-tokens", POOL, "--enable-return-hidden-states")
-    return FaultyServer(directory, *flags, plugins=["speculation"], **options)
+    # As on a GPU.
+    flags += ("--warmup-features", "on", "--warmup-batch-sizes", "4,16,64")
+    flags += ("--warmup-prompt-lengths", "128,512,2048,8192")
+    return FaultyServer(directory, *flags, *further, plugins=["speculation"], **options)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The tests of speculative decoding, under the other algorithms, and with trees of drafts."""
+"""The tests of speculative decoding, under other algorithms, with trees and on two ranks."""
 
 import pytest
 
@@ -10,8 +10,16 @@ globals().update(
 )
 
 
-@pytest.fixture(scope="module", params=[("NGRAM", 3), ("EAGLE", 2)], ids=lambda each: each[0])
+CASES = {
+    "NGRAM": ("NGRAM", 3, ()),
+    "EAGLE": ("EAGLE", 2, ()),
+    "EAGLE on two ranks": ("EAGLE", 1, ("--tp-size", 2)),
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
 def running(tmp_path_factory, request):
-    algorithm, branches = request.param
-    with speculating(tmp_path_factory.mktemp(algorithm), algorithm, branches=branches) as started:
+    algorithm, branches, flags = CASES[request.param]
+    directory = tmp_path_factory.mktemp(algorithm)
+    with speculating(directory, algorithm, *flags, branches=branches) as started:
         yield started

@@ -141,6 +141,12 @@ def top_k_renorm_prob(probs, top_ks):
     return kept / kept.sum(-1, keepdim=True)
 
 
+def top_p_renorm_prob(probs, top_ps):
+    ordered = probs.sort(-1, descending=True).values
+    counts = (ordered.cumsum(-1) - ordered < top_ps[:, None]).sum(-1)
+    return top_k_renorm_prob(probs, counts.clamp(min=1))
+
+
 def gather_spec_extras(rows, *buffers):
     return tuple(None if buffer is None else buffer[rows] for buffer in buffers)
 
@@ -152,7 +158,7 @@ KERNELS = {
         *(assign_draft_cache_locs_contiguous_func, move_accept_tokens_to_target_kvcache),
         *(reconstruct_indices_from_tree_mask_func, build_tree_kernel_efficient_func),
         *(assign_extend_cache_locs_uniform_func, top_k_renorm_prob, gather_spec_extras),
-        *(verify_tree_greedy_func, tree_speculative_sampling_target_only),
+        *(verify_tree_greedy_func, tree_speculative_sampling_target_only, top_p_renorm_prob),
     )
 }
 

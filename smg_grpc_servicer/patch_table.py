@@ -53,6 +53,9 @@ OPTIONAL = {
     "weight_updates": Patch("weight updates are refused", ("trials",)),
     "whole_images": Patch("a chunk of a prompt can end inside an image"),
     "window_cache": Patch("under torch_native, models with a sliding window can be wrong"),
+    "window_capacity": Patch(
+        "a prompt too long for the sliding layers' cache can block all others"
+    ),
 }
 # And what the server needs each for.
 ESSENTIAL = {

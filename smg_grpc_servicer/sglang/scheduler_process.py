@@ -35,6 +35,7 @@ from smg_grpc_servicer.sglang.patches.trials import admit_trials_alone
 from smg_grpc_servicer.sglang.patches.unpinned_adapters import leave_adapters_unpinned
 from smg_grpc_servicer.sglang.patches.vision_models import mend_vision_model
 from smg_grpc_servicer.sglang.patches.weight_updates import guard_updates
+from smg_grpc_servicer.sglang.patches.window_capacity import report_the_window_pool
 from smg_grpc_servicer.sglang.seam import Sglang
 from smg_grpc_servicer.sglang.versions import import_sglang
 from smg_grpc_servicer.standby.importing import resume_collections
@@ -105,6 +106,8 @@ def patch_scheduler(
     if is_on["retractions"]:
         keep_retracted_requests(sgl)
     tell_special_tokens(sgl, instance.runtime_dir)
+    if is_on["window_capacity"]:
+        report_the_window_pool(sgl, args)
     if is_on["lean_outputs"]:
         send_only_what_we_read(sgl)
     if is_on["queue_times"]:

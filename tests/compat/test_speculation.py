@@ -161,7 +161,8 @@ def test_an_unstreamed_request_gives_its_tokens_up_as_it_goes(server, expected):
     assert (complete.finish_reason, complete.output_ids[:50]) == ("abort", expected[:50])
 
 
-@pytest.mark.parametrize("temperature", [0, 1e-3])
+# The second samples, and still always takes the likeliest token: the nearest tie is 0.004.
+@pytest.mark.parametrize("temperature", [0, 1e-4])
 def test_nan_in_a_verify_step_fails_only_its_request(server, expected, temperature):
     model = reference_model(target())
     outputs = (([5, last], greedy_reference(model, [5, last], 12)) for last in range(6, 99))

@@ -28,7 +28,7 @@ define lint
 	$(STUBS) --check
 endef
 
-.PHONY: install serve serve-chat fleet check test test-compat test-full lint stubs bench soak
+.PHONY: install mooncake serve serve-chat fleet check test test-compat test-full lint stubs bench soak
 
 install: .venv/.sglang-$(SGLANG)
 
@@ -52,16 +52,19 @@ check: $(LIGHT)/.installed
 test: install
 	$(BIN)/python $(PYTEST_RUNS) $(WITHOUT_SGLANG) tests/e2e -- $(ARGS)
 
-# Other SGLang versions, models and topologies. Mooncake moves a KV cache without a GPU.
-test-compat: install
+# Moves a prefill/decode pair's KV cache without a GPU.
+mooncake: install
 	$(UV) pip install --quiet --python $(BIN)/python mooncake-transfer-engine-non-cuda
+
+# Other SGLang versions, models and topologies.
+test-compat: mooncake
 	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile -m patient tests/compat' \
 		'-m "not patient and not long" tests/compat' -- $(ARGS)
 
 # The long matrices, which .ci/run leaves out. Two at once, since they are mostly starts. The docs'
 # walks run real models with every core, and the drill's Prometheus must not miss a beat.
 SINGLY := tests/full/test_walks.py tests/full/test_relayed_drill.py
-test-full: install deploy-tools
+test-full: mooncake deploy-tools
 	$(BIN)/python $(PYTEST_RUNS) '--numprocesses 2 --dist loadfile $(SINGLY:%=--ignore %) tests/full' \
 		'$(SINGLY)' '-m long tests/compat' -- $(ARGS)
 
